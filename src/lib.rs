@@ -32,75 +32,60 @@
 // Labels each item with the features that it needs. docs.rs sets this cfg.
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+// The layers, lowest first. Each imports only from those before it; see docs/architecture.md.
 #[macro_use]
-mod settings;
+mod base;
+
+mod rules;
+
+#[cfg(feature = "cuda")]
+pub mod cuda;
+
+mod logits;
+
+mod backend;
+
+mod sampling;
+
+mod running;
+
+mod generating;
 
 #[cfg(feature = "baseline")]
 pub mod baseline;
-#[cfg(feature = "candle-0-11")]
-pub mod candle_0_11;
-pub mod counters;
-#[cfg(feature = "cuda")]
-pub mod cuda;
-pub mod engine;
-pub mod health;
-pub mod inject;
-pub mod limits;
-pub mod model;
 #[cfg(feature = "models")]
 pub mod models;
-pub mod runner;
-#[cfg(feature = "serve")]
-pub mod serve;
-pub mod text;
-pub mod topk;
 #[cfg(feature = "wire")]
 pub mod wire;
 
-mod arith;
-mod backend;
-mod config;
-mod degenerate;
-mod end;
-mod error;
-mod incident;
-mod logits;
-mod logprobs;
-mod params;
-mod picks;
-mod pool;
-#[cfg(feature = "serde")]
-mod recorder;
-mod request;
-mod sampler;
-mod simd;
-mod stats;
-mod unique;
+#[cfg(feature = "serve")]
+pub mod serve;
 
-pub use backend::Backend;
-pub use config::{NanPolicy, SamplerConfig};
-pub use degenerate::DegenerateTokens;
-#[cfg(feature = "serde")]
-pub use degenerate::{ConfigFields, DegenerateRegistry};
-pub use end::{End, Fault, Finish};
-pub use error::{BoxError, Error, Result};
-pub use incident::Incident;
+// The public paths do not follow the folders, so that the folders are free to change.
+pub use backend::{Backend, counters, incident::Incident, logprobs::Logprobs};
+pub use base::{BoxError, Error, Result, TokenId, limits};
+pub use generating::{engine, text};
+#[cfg(feature = "candle-0-11")]
+pub use logits::candle_0_11;
 pub use logits::{Dtype, Element, Logits};
-pub use logprobs::Logprobs;
+pub use rules::config::{NanPolicy, SamplerConfig};
+pub use rules::degenerate::DegenerateTokens;
 #[cfg(feature = "serde")]
-pub use params::generation_config::GenerationConfig;
-pub use params::{LogprobsMode, RepetitionDetection, SamplingParams, StopScope, StopWord};
+pub use rules::degenerate::{ConfigFields, DegenerateRegistry};
+pub use rules::end::{End, Fault, Finish};
 #[cfg(feature = "serde")]
-pub use recorder::FlightRecorder;
-pub use request::RequestState;
-pub use sampler::{GrammarMasks, Outcome, Outcomes, Sampler, Score, Slot, Step, Ticket};
-pub use stats::{Latency, Stats};
+pub use rules::params::generation_config::GenerationConfig;
+pub use rules::params::{LogprobsMode, RepetitionDetection, SamplingParams, StopScope, StopWord};
+pub use rules::state::RequestState;
+pub use running::stats::{Latency, Stats};
+pub use running::{health, inject, model, runner};
+#[cfg(feature = "serde")]
+pub use sampling::recorder::FlightRecorder;
+pub use sampling::sampler::{GrammarMasks, Outcome, Outcomes, Sampler, Score, Slot, Step, Ticket};
+pub use sampling::topk;
 
 /// The crate whose `f16` and `bf16` [`Logits`] takes.
 pub use half;
-
-/// An index into the vocabulary. Every id is checked against the vocabulary where it comes in.
-pub type TokenId = u32;
 
 /// Runs the README's example as a test.
 #[cfg(doctest)]

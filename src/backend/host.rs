@@ -3,16 +3,19 @@
 use parking_lot::Mutex;
 
 use super::Backend;
+use super::counters::Counters;
+use super::incident::Incident;
 use super::plan::{Plan, Span, SpanResult};
 use super::row::{RowInput, RowWorker, WantedLogprobs};
-use crate::counters::Counters;
+use crate::base::pool::Pool;
+use crate::base::{Result, TokenId};
 use crate::logits::HostRows;
-use crate::pool::Pool;
-use crate::request::Request;
-use crate::request::filter::Filter;
-use crate::request::masks::{Masks, narrow_words};
-use crate::{End, Incident, LogprobsMode};
-use crate::{Result, SamplerConfig, TokenId};
+use crate::rules::config::SamplerConfig;
+use crate::rules::end::End;
+use crate::rules::filters::Filter;
+use crate::rules::masks::{Masks, narrow_words};
+use crate::rules::params::LogprobsMode;
+use crate::rules::request::Request;
 
 pub(crate) struct Host {
     pool: Pool,
@@ -32,7 +35,8 @@ impl Host {
         let pool = Pool::new(config.threads())?;
         let worker = |_| {
             let sampler = backend.row_worker(config.vocab_size())?;
-            let banned = Vec::with_capacity(2 * crate::limits::MAX_STOP_IDS + crate::limits::MAX_WORDS);
+            let banned =
+                Vec::with_capacity(2 * crate::base::limits::MAX_STOP_IDS + crate::base::limits::MAX_WORDS);
             Ok(Mutex::new(Worker { sampler, banned }))
         };
         Ok(Self { workers: (0..pool.threads()).map(worker).collect::<Result<_>>()?, pool })

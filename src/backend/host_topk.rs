@@ -3,13 +3,13 @@
 use parking_lot::Mutex;
 
 use super::Backend;
+use super::counters::Counters;
 use super::cpu::Cpu;
+use super::picks::{Selection, TopKParams};
 use super::row::RowWorker;
-use crate::Result;
-use crate::counters::Counters;
+use crate::base::Result;
+use crate::base::pool::Pool;
 use crate::logits::{HostRows, clamp_length};
-use crate::picks::{Selection, TopKParams};
-use crate::pool::Pool;
 
 pub(crate) struct HostTopK {
     pool: Pool,

@@ -1,15 +1,20 @@
+// Layer 5
 //! The code that turns rows into tokens. Every backend gives the same bits.
 
+pub mod counters;
 mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 pub(crate) mod host;
 pub(crate) mod host_topk;
+pub(crate) mod incident;
+pub(crate) mod logprobs;
+pub(crate) mod picks;
 pub(crate) mod plan;
 mod reference;
 mod row;
 
-use crate::{Error, Result};
+use crate::base::{Error, Result};
 
 /// Where a sampler does its work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

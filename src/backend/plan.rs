@@ -2,9 +2,13 @@
 
 use std::ops::Range;
 
+use super::incident::Incident;
+use super::logprobs::Logprobs;
 use super::row::Sampled;
-use crate::request::Request;
-use crate::{End, Incident, Logprobs, SamplerConfig, TokenId};
+use crate::base::TokenId;
+use crate::rules::config::SamplerConfig;
+use crate::rules::end::End;
+use crate::rules::request::Request;
 
 /// The rows of one request.
 #[derive(Clone, Debug)]

@@ -1,12 +1,14 @@
 //! The oracle: one step as its definition reads, with a copy of the row and a full sort.
 
+use super::picks::{Order, Ties, TopKParams};
 use super::row::{RowInput, RowWorker, Sampled, Verdict, WantedLogprobs};
-use crate::arith::key::Key;
-use crate::arith::weight::{Softmax, Temperature, draw_point};
+use crate::base::TokenId;
+use crate::base::arith::key::Key;
+use crate::base::arith::weight::{Softmax, Temperature, draw_point};
 use crate::logits::Row;
-use crate::picks::{Order, Ties, TopKParams};
-use crate::request::masks::has_bit;
-use crate::{Fault, LogprobsMode, TokenId};
+use crate::rules::end::Fault;
+use crate::rules::masks::has_bit;
+use crate::rules::params::LogprobsMode;
 
 pub(super) struct Reference;
 

@@ -1,12 +1,16 @@
 //! What a host backend is given for one row, and what it answers.
 
-use crate::counters::PathCounts;
+use super::counters::PathCounts;
+use super::logprobs::Logprobs;
+use super::picks::TopKParams;
+use crate::base::TokenId;
 use crate::logits::Row;
-use crate::picks::TopKParams;
-use crate::request::filter::Filter;
-use crate::request::masks::Masks;
-use crate::request::penalties::Penalties;
-use crate::{Fault, Logprobs, LogprobsMode, NanPolicy, TokenId};
+use crate::rules::config::NanPolicy;
+use crate::rules::end::Fault;
+use crate::rules::filters::Filter;
+use crate::rules::masks::Masks;
+use crate::rules::params::LogprobsMode;
+use crate::rules::penalties::Penalties;
 
 #[derive(Clone, Copy)]
 pub(super) struct RowInput<'a> {

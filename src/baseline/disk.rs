@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::path::Path;
 
 use super::{Baseline, BaselineError};
-use crate::unique::unique;
+use crate::base::unique;
 
 /// Far above any baseline, and low enough that naming the weights by mistake costs nothing.
 const MAX_BYTES: u64 = 64 << 20;

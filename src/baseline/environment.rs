@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Backend, Result};
+use crate::backend::Backend;
+use crate::base::Result;
 
 /// Named facts that must be equal for two runs to be comparable. None may vary between runs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -27,7 +28,7 @@ impl Environment {
             Backend::Cuda => Self::cuda(&crate::cuda::Stream::new(0)?),
             #[cfg(not(feature = "cuda"))]
             Backend::Cuda => {
-                Err(crate::Error::device("starting", "logitguard was built without its `cuda` feature"))
+                Err(crate::base::Error::device("starting", "logitguard was built without its `cuda` feature"))
             }
         }
     }

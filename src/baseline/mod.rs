@@ -1,3 +1,4 @@
+// Layer 9
 //! Baselines: the cheap proof that a change altered no output.
 //!
 //! A [`Suite`] runs a few fixed prompts through a pipeline, with overlap off and on, and hashes each

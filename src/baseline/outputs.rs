@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use sha2::{Digest, Sha256};
 
-use crate::engine::Choice;
+use crate::generating::engine::Choice;
 
 /// SHA-256 in lower-case hexadecimal, by the name of the output.
 pub(super) type Hashes = BTreeMap<String, String>;

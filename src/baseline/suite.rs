@@ -5,8 +5,7 @@ use std::collections::BTreeSet;
 use super::outputs::Hashes;
 use super::report::differing;
 use super::{Baseline, BaselineError, Entry, EntryId, Origin, Outputs, Report};
-use crate::BoxError;
-use crate::error::contained;
+use crate::base::{BoxError, contained};
 
 // Stored baselines hold hashes of what these gave: changing one would fail every user's check.
 const SEED: u64 = 42;

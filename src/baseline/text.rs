@@ -1,9 +1,10 @@
 //! The pipeline for a language model. Stored baselines depend on every parameter here.
 
 use super::{Case, Outputs};
-use crate::engine::{Engine, Request};
-use crate::model::Model;
-use crate::{BoxError, SamplingParams, TokenId};
+use crate::base::{BoxError, TokenId};
+use crate::generating::engine::{Engine, Request};
+use crate::rules::params::SamplingParams;
+use crate::running::model::Model;
 
 pub(super) const OUTPUTS: [&str; 3] = ["text", "sampled_text", "logprobs"];
 

@@ -14,7 +14,7 @@ use bytemuck::Pod;
 use super::Stream;
 use super::memory::DeviceBuffer;
 use super::ring::UploadRing;
-use crate::Result;
+use crate::base::Result;
 
 /// That of the driver's own allocations.
 const ALIGNMENT: usize = 256;

@@ -7,7 +7,7 @@ use cudarc::driver::result;
 use cudarc::driver::sys::{self as cu, CUstreamCaptureMode as Mode};
 
 use super::driver::During;
-use crate::Result;
+use crate::base::Result;
 
 /// Keeps a guard on the thread whose state it has changed.
 type NotSend = PhantomData<*const ()>;

@@ -7,7 +7,7 @@ use cudarc::driver::{CudaSlice, CudaStream, CudaView, DevicePtr, DevicePtrMut};
 use super::stream::StreamId;
 use super::tracking::{Borrow, Detour, address_only};
 use super::{DeviceSlice, DeviceSliceMut, Stream};
-use crate::{Error, Result};
+use crate::base::{Error, Result};
 
 impl TryFrom<&Arc<CudaStream>> for Stream {
     type Error = Error;

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use cudarc::driver::{DriverError, result};
 
 use super::sys;
-use crate::{Error, Result};
+use crate::base::{Error, Result};
 
 const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 

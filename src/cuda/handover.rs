@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use super::driver::During;
 use super::stream::StreamId;
-use crate::Result;
+use crate::base::Result;
 
 #[derive(Debug)]
 pub(super) struct Handover {

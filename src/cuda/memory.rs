@@ -9,7 +9,7 @@ use cudarc::driver::{result, sys as cu};
 use super::driver::During;
 use super::leftovers::Memory;
 use super::{DeviceSlice, Stream, sys};
-use crate::Result;
+use crate::base::Result;
 use crate::logits::HostRows;
 
 /// Device memory, allocated and freed in the order of its stream. Its contents start out undefined.
@@ -173,7 +173,7 @@ impl Pinned {
         // SAFETY: the memory is zeroed below before anything reads it.
         let start = unsafe { result::malloc_host(size.max(1), 0) }.during("allocating pinned memory")?;
         let start = NonNull::new(start.cast::<u8>())
-            .ok_or_else(|| crate::Error::device("allocating pinned memory", "null"))?;
+            .ok_or_else(|| crate::base::Error::device("allocating pinned memory", "null"))?;
         // SAFETY: these are the bytes that were just allocated.
         unsafe { start.write_bytes(0, size) };
         Ok(start)

@@ -1,3 +1,4 @@
+// Layer 3
 //! Streams and device memory, as the CUDA backend takes them.
 //!
 //! The library works in the context and on the stream that it is given, or on one from

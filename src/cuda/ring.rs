@@ -6,7 +6,7 @@
 
 use super::Stream;
 use super::memory::{DeviceBuffer, Event, Pinned};
-use crate::Result;
+use crate::base::Result;
 
 const SEGMENTS: usize = 8;
 const FIRST_SIZE: usize = 1 << 20;

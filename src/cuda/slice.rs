@@ -6,7 +6,7 @@ use super::Stream;
 use super::stream::StreamId;
 #[cfg(feature = "cudarc-0-19")]
 use super::tracking::Borrow;
-use crate::{Error, Result};
+use crate::base::{Error, Result};
 
 /// Elements in device memory, without their type or lifetime.
 #[derive(Clone, Copy, Debug)]

@@ -11,8 +11,8 @@ use super::driver::{self, During};
 use super::handover::Handover;
 use super::leftovers::{self, Memory};
 use super::sys;
-use crate::logits::Data;
-use crate::{Dtype, Error, Logits, Result};
+use crate::base::{Error, Result};
+use crate::logits::{Data, Dtype, Logits};
 
 /// `CU_STREAM_PER_THREAD`: one handle that names a different stream on each thread.
 const PER_THREAD: usize = 2;

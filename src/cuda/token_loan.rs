@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::driver::During;
 use super::{DeviceSlice, DeviceSliceMut, Stream};
-use crate::{Error, Result, TokenId};
+use crate::base::{Error, Result, TokenId};
 
 /// The right to copy from the ids. Clones share it, and all lose it when the call is over.
 #[derive(Clone, Debug)]

@@ -11,7 +11,7 @@ use cudarc::driver::{CudaStream, SyncOnDrop};
 use super::context::{Entered, KeptContext};
 use super::leftovers;
 use super::stream::StreamId;
-use crate::Error;
+use crate::base::Error;
 
 /// Tells cudarc, when it is dropped, that the work which uses a slice has been queued.
 pub(super) struct Borrow<'a> {

@@ -1,7 +1,7 @@
 //! What a batch's block tables must satisfy before any place in the cache is touched.
 
-use crate::model::{Batch, KvLayout};
-use crate::{Error, Result};
+use crate::base::{Error, Result};
+use crate::running::model::{Batch, KvLayout};
 
 pub(super) fn check(batch: &Batch, layout: KvLayout) -> Result<()> {
     let (mut table, mut written) = (Vec::new(), Vec::new());

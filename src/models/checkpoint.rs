@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock};
 use super::config::Config;
 use super::weights::Weights;
 use super::{DownloadProgress, Llama, LoadError, Tokenizer, files, hub, tokenizer};
-use crate::GenerationConfig;
-use crate::model::ModelSpec;
+use crate::rules::params::generation_config::GenerationConfig;
+use crate::running::model::ModelSpec;
 
 /// A checkpoint in the Hugging Face layout, all of whose files are on this machine.
 pub struct Checkpoint {

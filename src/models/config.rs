@@ -7,9 +7,9 @@ use serde_json::Value;
 
 use super::rope::{Llama3Scaling, Rope};
 use super::{LoadError, files};
-use crate::TokenId;
-use crate::limits::{MAX_SEQ_LEN, MAX_VOCAB_SIZE};
-use crate::params::generation_config::eos_token_ids;
+use crate::base::TokenId;
+use crate::base::limits::{MAX_SEQ_LEN, MAX_VOCAB_SIZE};
+use crate::rules::params::generation_config::eos_token_ids;
 
 /// Bounds well above any real model, under which no product of sizes overflows.
 const MAX_WIDTH: usize = 1 << 20;

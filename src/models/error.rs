@@ -63,10 +63,10 @@ pub enum LoadError {
     },
     /// The thread count is out of range, or the system refused a thread.
     #[error(transparent)]
-    Threads(crate::Error),
+    Threads(crate::base::Error),
     /// The model cannot run on the device.
     #[error(transparent)]
-    Device(crate::Error),
+    Device(crate::base::Error),
 }
 
 impl LoadError {

@@ -6,7 +6,7 @@ use super::LoadError;
 use super::config::Config;
 use super::ops::Ops;
 use super::weights::Weights;
-use crate::model::Batch;
+use crate::running::model::Batch;
 
 pub(super) struct Graph<O: Ops> {
     pub config: Config,

@@ -8,9 +8,9 @@ use super::ops::{KvShape, Ops};
 use super::portable::Portable;
 use super::weights::Weights;
 use super::{LoadError, block_tables};
-use crate::error::check_ids;
-use crate::model::{Batch, KvLayout, Model, ModelSpec};
-use crate::{BoxError, Error, Logits};
+use crate::base::{BoxError, Error, check_ids};
+use crate::logits::Logits;
+use crate::running::model::{Batch, KvLayout, Model, ModelSpec};
 
 /// A Llama-family model, from a [`Checkpoint`](super::Checkpoint).
 ///
@@ -109,7 +109,7 @@ impl<O: Ops> Network<O> {
         KvShape { layers, heads: kv_heads, head_dim }
     }
 
-    fn allocate_kv(&mut self, layout: KvLayout) -> crate::Result<()> {
+    fn allocate_kv(&mut self, layout: KvLayout) -> crate::base::Result<()> {
         let _turn = self.ops.begin()?;
         self.cache = Some((self.ops.new_cache(self.kv_shape(), layout)?, layout));
         Ok(())

@@ -1,3 +1,4 @@
+// Layer 9
 //! The bundled Llama-family model (Llama, Qwen2 and Qwen3), its tokenizer and its chat template.
 //!
 //! ```no_run

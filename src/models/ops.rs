@@ -4,8 +4,9 @@ use std::io::Read;
 
 use candle_core::{DType, Device, Result, Tensor};
 
-use crate::model::{Batch, KvLayout};
-use crate::{BoxError, Logits, TokenId};
+use crate::base::{BoxError, TokenId};
+use crate::logits::Logits;
+use crate::running::model::{Batch, KvLayout};
 
 /// What the KV cache holds for each position.
 #[derive(Clone, Copy)]
@@ -30,7 +31,7 @@ pub(super) trait Ops {
 
     /// Orders this turn's work after that of earlier turns, whichever thread took those, and takes back
     /// the logits that were lent.
-    fn begin(&mut self) -> crate::Result<Self::Turn>;
+    fn begin(&mut self) -> crate::base::Result<Self::Turn>;
 
     /// Reads a row-major matrix.
     fn read_matrix(
@@ -43,7 +44,7 @@ pub(super) trait Ops {
 
     fn kv_bytes_per_token(&self, shape: KvShape) -> usize;
 
-    fn new_cache(&self, shape: KvShape, layout: KvLayout) -> crate::Result<Self::Cache>;
+    fn new_cache(&self, shape: KvShape, layout: KvLayout) -> crate::base::Result<Self::Cache>;
 
     /// The batch has tokens, and its block tables have been checked against `layout`.
     fn paging(&self, batch: &Batch, shape: KvShape, layout: KvLayout) -> Result<Self::Paging>;

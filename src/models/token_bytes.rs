@@ -4,8 +4,8 @@
 use serde_json::Value;
 
 use super::LoadError;
-use crate::TokenId;
-use crate::text::Vocabulary;
+use crate::base::TokenId;
+use crate::generating::text::Vocabulary;
 
 enum Decoder {
     /// Each character stands for one byte.

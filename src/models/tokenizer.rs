@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::chat::ChatTemplate;
 use super::{EncodeError, LoadError, Message, files, token_bytes};
-use crate::TokenId;
-use crate::limits::MAX_VOCAB_SIZE;
-use crate::text::Vocabulary;
+use crate::base::TokenId;
+use crate::base::limits::MAX_VOCAB_SIZE;
+use crate::generating::text::Vocabulary;
 
 /// A model's tokenizer and chat template, from
 /// [`Checkpoint::load_tokenizer`](super::Checkpoint::load_tokenizer). Clones share their memory.

@@ -9,10 +9,10 @@ use tokio::sync::oneshot;
 
 use super::Shared;
 use super::job::{Job, Outbox, shutting_down};
-use crate::Fault;
-use crate::engine::{Engine, Event, Request, RequestError, RequestHandle, RequestId};
-use crate::health::Health;
-use crate::model::Model;
+use crate::generating::engine::{Engine, Event, Request, RequestError, RequestHandle, RequestId};
+use crate::rules::end::Fault;
+use crate::running::health::Health;
+use crate::running::model::Model;
 use crate::wire::Failure;
 
 /// Commands between two steps, so that a flood of them cannot starve the open requests.

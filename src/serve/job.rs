@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
-use crate::engine::{Completion, Delta, Request};
+use crate::generating::engine::{Completion, Delta, Request};
 use crate::wire::Failure;
 
 /// The deltas that a stream may fall behind by, beyond what its socket holds.

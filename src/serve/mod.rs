@@ -1,3 +1,4 @@
+// Layer 10
 //! A reference HTTP server: the OpenAI and Anthropic text APIs over an [`Engine`].
 //!
 //! The engine stays on the thread that calls [`Server::run`], and never waits for a client. The
@@ -17,11 +18,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot};
 
-use crate::SamplingParams;
-use crate::engine::Engine;
-use crate::health::Health;
-use crate::model::Model;
+use crate::generating::engine::Engine;
 use crate::models::Tokenizer;
+use crate::rules::params::SamplingParams;
+use crate::running::health::Health;
+use crate::running::model::Model;
 use driver::Command;
 
 /// After the drain, the time that clients have to read the rest of their replies.

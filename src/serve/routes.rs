@@ -17,8 +17,8 @@ use tokio::time::timeout;
 use super::driver::Command;
 use super::job::{Job, mailbox, shutting_down};
 use super::{Shared, api, reply};
-use crate::Error;
-use crate::health::Health;
+use crate::base::Error;
+use crate::running::health::Health;
 use crate::wire::{Api, Failure};
 
 const UPLOAD_TIME: Duration = Duration::from_secs(30);

@@ -2,8 +2,9 @@
 
 use std::fmt::Display;
 
-use crate::engine::RequestError;
-use crate::{Error, Fault};
+use crate::base::Error;
+use crate::generating::engine::RequestError;
+use crate::rules::end::Fault;
 
 /// Why a client gets no answer. Make one from a [`Fault`], a [`RequestError`] or an [`Error`], or
 /// with a code of your own.

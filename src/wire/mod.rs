@@ -1,3 +1,4 @@
+// Layer 9
 //! How a failure reaches the clients of the OpenAI and Anthropic APIs. It needs no server.
 //!
 //! The official SDKs swallow most errors in a stream: a flat error object, `finish_reason: "error"`,

@@ -3,8 +3,8 @@
 use fearless_simd::prelude::*;
 
 use super::lanes::GROUP;
-use crate::request::penalties::{IN_PROMPT, Penalties};
-use crate::simd::{fma, is_wide};
+use crate::base::simd::{fma, is_wide};
+use crate::rules::penalties::{IN_PROMPT, Penalties};
 
 /// Adjusts the values of group `index`. Narrow vectors that hold no touched token are skipped; for four
 /// wide ones the branch would cost more than it saves.

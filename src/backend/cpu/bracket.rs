@@ -8,8 +8,8 @@ use fearless_simd::Simd;
 
 use super::scanned::Scanned;
 use super::select::{Kept, Selector, weight_of};
-use crate::arith::key::Key;
-use crate::arith::weight::{Share, Softmax, draw_point};
+use crate::base::arith::key::Key;
+use crate::base::arith::weight::{Share, Softmax, draw_point};
 
 /// How many powers of two below the best token each round reaches. On real rows at temperature 1 the
 /// first settles most draws, from under a third of the groups.

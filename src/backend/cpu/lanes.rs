@@ -4,10 +4,11 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x4, f32x16, mask32x16, u8x32, u8x64, u16x16};
 
+use crate::base::TokenId;
+use crate::base::simd::{extend, widen_f16};
+use crate::logits::Dtype;
 use crate::logits::Row;
-pub(super) use crate::request::masks::GROUP;
-use crate::simd::{extend, widen_f16};
-use crate::{Dtype, TokenId};
+pub(super) use crate::rules::masks::GROUP;
 
 /// Repeats an expression for each of a group's four vectors. A closure would do, but one that is
 /// not inlined loses the instruction set.

@@ -23,16 +23,17 @@ mod weigh;
 
 use fearless_simd::{Level, Simd};
 
+use super::counters::PathCounts;
+use super::picks::TopKParams;
 use super::row::{RowInput, RowWorker, Sampled, WantedLogprobs};
-use crate::arith::key::Key;
-use crate::arith::weight::{Softmax, Temperature, UNIT, draw_point};
-use crate::counters::PathCounts;
+use crate::base::arith::key::Key;
+use crate::base::arith::weight::{Softmax, Temperature, UNIT, draw_point};
+use crate::base::simd::dispatch;
 use crate::logits::Row;
-use crate::picks::TopKParams;
-use crate::request::filter::Filter;
-use crate::request::masks::Masks;
-use crate::simd::dispatch;
-use crate::{Fault, LogprobsMode};
+use crate::rules::end::Fault;
+use crate::rules::filters::Filter;
+use crate::rules::masks::Masks;
+use crate::rules::params::LogprobsMode;
 use bracket::Bracket;
 use lanes::GROUP;
 use repair::repair;

@@ -7,9 +7,9 @@ use super::adjust::adjust_run;
 use super::lanes::{GROUP, Group, Ones};
 use super::scanned::Scanned;
 use super::view::View;
-use crate::TokenId;
-use crate::request::masks::has_bit;
-use crate::request::penalties::Penalties;
+use crate::base::TokenId;
+use crate::rules::masks::has_bit;
+use crate::rules::penalties::Penalties;
 
 /// Up to this many penalised tokens, looking at each is cheaper than finding the best groups.
 const FEW_TOKENS: usize = 256;

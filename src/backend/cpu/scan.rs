@@ -6,10 +6,9 @@ use fearless_simd::{f32x16, mask32x16};
 use super::lanes::{GROUP, Group, each, max4};
 use super::scan_halves::sweep_halves;
 use super::view::View;
-use crate::Dtype;
 use crate::backend::row::Verdict;
-use crate::logits::Row;
-use crate::simd::{both_numbers, is_wide};
+use crate::base::simd::{both_numbers, is_wide};
+use crate::logits::{Dtype, Row};
 
 /// Judges the raw row, and writes the maxima of its groups under the bit set `keep`. If the row is
 /// corrupt they are unspecified.

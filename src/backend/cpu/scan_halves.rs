@@ -8,9 +8,8 @@ use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16};
 
 use super::lanes::GROUP;
-use crate::Dtype;
-use crate::logits::Row;
-use crate::simd::widen_f16;
+use crate::base::simd::widen_f16;
+use crate::logits::{Dtype, Row};
 
 /// Groups whose maxima are widened together.
 const BLOCK: usize = 16;

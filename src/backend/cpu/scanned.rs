@@ -5,8 +5,8 @@ use fearless_simd::{f32x16, i32x16};
 
 use super::lanes::{GROUP, Group, Ones, each};
 use super::view::View;
-use crate::TokenId;
-use crate::arith::key::{Key, level, value_at};
+use crate::base::TokenId;
+use crate::base::arith::key::{Key, level, value_at};
 
 /// Rounds of [`Scanned::bound`] that halve a range of values. Later ones halve the levels, in at most 32 more.
 const VALUE_ROUNDS: u32 = 10;

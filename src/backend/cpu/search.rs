@@ -5,8 +5,8 @@ use fearless_simd::Simd;
 use super::lanes::GROUP;
 use super::scanned::Scanned;
 use super::select::{Goal, SAMPLES, SHORTLIST, Selector, weight_of};
-use crate::arith::key::{Key, level, value_at};
-use crate::arith::weight::Softmax;
+use crate::base::arith::key::{Key, level, value_at};
+use crate::base::arith::weight::Softmax;
 
 /// Rounds of a quickselect that trust the sample. Later ones bisect, so no row takes over 32 more.
 const GUESSED_ROUNDS: usize = 6;

@@ -7,10 +7,10 @@ use fearless_simd::Simd;
 
 use super::lanes::GROUP;
 use super::scanned::Scanned;
-use crate::TokenId;
-use crate::arith::key::{Key, level, value_at};
-use crate::arith::weight::{Softmax, UNIT};
-use crate::counters::PathCounts;
+use crate::backend::counters::PathCounts;
+use crate::base::TokenId;
+use crate::base::arith::key::{Key, level, value_at};
+use crate::base::arith::weight::{Softmax, UNIT};
 
 /// The most tokens on a shortlist.
 pub(super) const SHORTLIST: usize = 8192;

@@ -3,11 +3,15 @@
 use half::{bf16, f16};
 
 use super::*;
-use crate::arith::philox::random_word;
+use crate::backend::logprobs::Logprobs;
 use crate::backend::reference::Reference;
-use crate::request::penalties::Penalties;
-use crate::simd::levels;
-use crate::{Dtype, Logits, Logprobs, NanPolicy, RequestState, SamplingParams};
+use crate::base::arith::philox::random_word;
+use crate::base::simd::levels;
+use crate::logits::{Dtype, Logits};
+use crate::rules::config::NanPolicy;
+use crate::rules::params::SamplingParams;
+use crate::rules::penalties::Penalties;
+use crate::rules::state::RequestState;
 
 fn assert_all_agree(logits: Logits<'_>, params: &SamplingParams, masks: Masks<'_>, random: u64) -> Sampled {
     let row = logits.on_host().unwrap().row(0, logits.stride());

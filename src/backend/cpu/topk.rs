@@ -7,10 +7,10 @@ use super::repair::repair;
 use super::scanned::Scanned;
 use super::view::View;
 use super::{Cpu, scan};
-use crate::TokenId;
-use crate::arith::key::Key;
+use crate::backend::picks::{Order, Ties, TopKParams};
+use crate::base::TokenId;
+use crate::base::arith::key::Key;
 use crate::logits::Row;
-use crate::picks::{Order, Ties, TopKParams};
 
 impl Cpu {
     /// Writes the picks to the front of `indices`, and returns the NaN count.

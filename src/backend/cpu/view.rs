@@ -4,10 +4,10 @@ use fearless_simd::Simd;
 
 use super::adjust::adjust_group;
 use super::lanes::{GROUP, Group};
-use crate::TokenId;
+use crate::base::TokenId;
 use crate::logits::Row;
-use crate::request::masks::has_bit;
-use crate::request::penalties::Penalties;
+use crate::rules::masks::has_bit;
+use crate::rules::penalties::Penalties;
 
 #[derive(Clone, Copy)]
 pub(super) struct View<'a> {

@@ -7,10 +7,10 @@ use fearless_simd::{f32x16, u32x16};
 
 use super::lanes::{GROUP, Group, Ones, each};
 use super::scanned::{Scanned, kept_bits};
-use crate::TokenId;
-use crate::arith::key::Key;
-use crate::arith::weight::{EXP2, ROUND, Softmax};
-use crate::simd::fma;
+use crate::base::TokenId;
+use crate::base::arith::key::Key;
+use crate::base::arith::weight::{EXP2, ROUND, Softmax};
+use crate::base::simd::fma;
 
 /// A float from 2^23 to 2^24 counts whole numbers in its low bits.
 const ONES: f32 = (1 << 23) as f32;

@@ -5,12 +5,14 @@ use std::collections::BTreeSet;
 use bytemuck::Pod;
 
 use super::layout::words;
+use crate::base::{Result, TokenId};
 use crate::cuda::arena::{Arena, Block};
 use crate::cuda::sys;
-use crate::request::masks::narrow_words;
-use crate::request::penalties::{Penalties, Touched};
-use crate::request::{RESERVED_OUTPUT, Request};
-use crate::{LogprobsMode, Result, SamplerConfig, StopScope, TokenId};
+use crate::rules::config::SamplerConfig;
+use crate::rules::masks::narrow_words;
+use crate::rules::params::{LogprobsMode, StopScope};
+use crate::rules::penalties::{Penalties, Touched};
+use crate::rules::request::{RESERVED_OUTPUT, Request};
 
 /// The history for which each slot has room from the start.
 const SHORT_HISTORY: usize = 64;
@@ -125,7 +127,7 @@ fn head(request: &Request, config: &SamplerConfig, image: &mut Image) -> sys::lo
         min_pattern_size: *detection.pattern_sizes().start() as u32,
         max_pattern_size: *detection.pattern_sizes().end() as u32,
         pattern_count: detection.min_count() as u32,
-        observe_nan: (config.nan_policy() == crate::NanPolicy::Observe).into(),
+        observe_nan: (config.nan_policy() == crate::rules::config::NanPolicy::Observe).into(),
         end: super::results::end_code(state.end).0,
         ..Default::default()
     }

@@ -5,11 +5,13 @@
 //! result is kept.
 
 use super::layout::{row_result_words, words};
+use crate::backend::logprobs::Logprobs;
 use crate::backend::plan::SpanResult;
 use crate::backend::row::{Sampled, Verdict};
 use crate::cuda::sys;
-use crate::request::Request;
-use crate::{End, Fault, Finish, Logprobs, SamplerConfig};
+use crate::rules::config::SamplerConfig;
+use crate::rules::end::{End, Fault, Finish};
+use crate::rules::request::Request;
 
 /// An end as the kernels name it, and the index of its stop word.
 pub(super) fn end_code(end: Option<End>) -> (u32, u32) {
@@ -44,7 +46,7 @@ pub(super) fn step_number(packed: &[u32]) -> u32 {
 /// somewhere else, and stamps lie in `2^30..2^31`, where no id, count or logprob does.
 pub(super) fn next_stamp(last: u32) -> u32 {
     const LEAST: u32 = 1 << 30;
-    let next = if last == 0 { (crate::unique::unique() as u32).wrapping_mul(0x9E37_79B9) } else { last + 1 };
+    let next = if last == 0 { (crate::base::unique() as u32).wrapping_mul(0x9E37_79B9) } else { last + 1 };
     LEAST + next % LEAST
 }
 

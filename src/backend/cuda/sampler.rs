@@ -5,13 +5,18 @@ use super::resident::Resident;
 use super::results;
 use super::stage::{Placed, Stage};
 use super::workspace::{Workspace, groups, scratch_size};
+use crate::backend::incident::Incident;
 use crate::backend::plan::{Plan, Span, SpanResult};
+use crate::base::Result;
 use crate::cuda::arena::Arena;
 use crate::cuda::driver::During;
 use crate::cuda::memory::{DeviceBuffer, RowUpload};
 use crate::cuda::{Stream, sys};
-use crate::request::Request;
-use crate::{Incident, Logits, RequestState, Result, SamplerConfig, SamplingParams};
+use crate::logits::Logits;
+use crate::rules::config::SamplerConfig;
+use crate::rules::params::SamplingParams;
+use crate::rules::request::Request;
+use crate::rules::state::RequestState;
 
 /// Two steps in flight, and a third being prepared.
 pub(crate) const STAGES: usize = 3;
@@ -175,7 +180,7 @@ impl CudaSampler {
         plan.spans.iter().for_each(|span| stage.place(span.rows.len(), top(span)));
         plan.scored.iter().for_each(|_| stage.place(1, plan.scored_top));
         let result_words = stage.result_words();
-        crate::error::check_range("the words of a step's logprobs", result_words, 0..=u32::MAX as usize)?;
+        crate::base::check_range("the words of a step's logprobs", result_words, 0..=u32::MAX as usize)?;
         stage.results.reserve(4 * result_words)?;
         self.results.reserve(4 * result_words)?;
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::Result;
+use crate::base::Result;
 use crate::cuda::Stream;
 use crate::cuda::memory::{Event, Pinned};
 

@@ -1,13 +1,13 @@
 //! Top-k and NaN counting on the device.
 
 use super::workspace::{Workspace, groups};
+use crate::backend::picks::{Order, Selection, Ties, TopKParams};
+use crate::base::limits::MAX_TOP_K;
+use crate::base::{Error, Result};
 use crate::cuda::driver::During;
 use crate::cuda::memory::{DeviceBuffer, RowUpload};
 use crate::cuda::{Stream, sys};
-use crate::limits::MAX_TOP_K;
-use crate::logits::clamp_length;
-use crate::picks::{Order, Selection, Ties, TopKParams};
-use crate::{Error, Logits, Result};
+use crate::logits::{Logits, clamp_length};
 
 /// The workspace is fixed, so that a graph's addresses stay valid. A larger input takes several turns.
 const ROWS_AT_ONCE: usize = 8192;

@@ -1,7 +1,7 @@
 //! The scratch memory and the counters that the selection kernels share.
 
-use crate::Result;
-use crate::counters::Counters;
+use crate::backend::counters::Counters;
+use crate::base::Result;
 use crate::cuda::memory::DeviceBuffer;
 use crate::cuda::{Stream, sys};
 

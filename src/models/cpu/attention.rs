@@ -15,7 +15,7 @@ use super::math::softmax_weights;
 use super::paging::Run;
 use super::tile::{self, PANEL};
 use super::{Activation, Cpu, KvCache, KvShape, Paging};
-use crate::simd::{dispatch, is_wide};
+use crate::base::simd::{dispatch, is_wide};
 
 /// The most query heads that share one pass over the cache.
 const TILE_HEADS: usize = 4;

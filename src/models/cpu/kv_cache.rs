@@ -6,9 +6,9 @@
 use memmap2::MmapMut;
 
 use super::tile::PANEL;
-use crate::model::KvLayout;
+use crate::base::{Error, Result};
 use crate::models::ops::KvShape;
-use crate::{Error, Result};
+use crate::running::model::KvLayout;
 
 type Line = [f32; PANEL];
 

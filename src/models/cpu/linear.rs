@@ -9,7 +9,7 @@ use super::matrix::{Line, STRIP};
 use super::tile::{self, PANEL};
 use super::weight::Weight;
 use super::{Activation, Cpu, Host, Matrix, reserve};
-use crate::simd::{dispatch, is_wide, prefetch};
+use crate::base::simd::{dispatch, is_wide, prefetch};
 
 /// Tokens in a band, whose activations should stay in the L2 cache while the strips pass.
 const BAND: usize = 48;

@@ -4,7 +4,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x8, f32x16, u32x16};
 
-use crate::simd::fma;
+use crate::base::simd::fma;
 
 /// `e^x` for `x <= 0`, to about one unit in the last place, and zero where it would be subnormal.
 #[inline(always)]

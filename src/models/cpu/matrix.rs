@@ -10,7 +10,7 @@ use memmap2::MmapMut;
 use super::tile::PANEL;
 use super::weight::Weight;
 use super::{Activation, Cpu};
-use crate::TokenId;
+use crate::base::TokenId;
 
 /// Outputs in a strip: two panels, stored side by side.
 pub(super) const STRIP: usize = 2 * PANEL;

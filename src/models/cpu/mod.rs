@@ -24,7 +24,7 @@ use matrix::{Matrices, Matrix};
 use paging::Paging;
 
 use super::ops::KvShape;
-use crate::pool::Pool;
+use crate::base::pool::Pool;
 
 pub(super) struct Cpu {
     level: Level,
@@ -36,7 +36,7 @@ pub(super) struct Cpu {
 }
 
 impl Cpu {
-    pub fn new(threads: usize) -> crate::Result<Self> {
+    pub fn new(threads: usize) -> crate::base::Result<Self> {
         Ok(Self {
             level: Level::new(),
             pool: Pool::new(threads)?,

@@ -5,9 +5,10 @@ use std::io::Read;
 use candle_core::{DType, Device, Result, Tensor};
 
 use super::{Activation, Cpu, KvCache, KvShape, Matrix, Paging};
-use crate::model::{Batch, KvLayout};
+use crate::base::{BoxError, TokenId};
+use crate::logits::Logits;
 use crate::models::ops::Ops;
-use crate::{BoxError, Logits, TokenId};
+use crate::running::model::{Batch, KvLayout};
 
 impl Ops for Cpu {
     type Matrix = Matrix;
@@ -20,7 +21,7 @@ impl Ops for Cpu {
         &Device::Cpu
     }
 
-    fn begin(&mut self) -> crate::Result<()> {
+    fn begin(&mut self) -> crate::base::Result<()> {
         self.logits = None;
         Ok(())
     }
@@ -39,7 +40,7 @@ impl Ops for Cpu {
         shape.bytes_per_token()
     }
 
-    fn new_cache(&self, shape: KvShape, layout: KvLayout) -> crate::Result<KvCache> {
+    fn new_cache(&self, shape: KvShape, layout: KvLayout) -> crate::base::Result<KvCache> {
         KvCache::new(shape, layout)
     }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::tile::PANEL;
-use crate::model::{Batch, KvLayout};
+use crate::running::model::{Batch, KvLayout};
 
 /// Consecutive positions of a sequence that lie side by side in one page.
 #[derive(Clone, Copy)]

@@ -6,7 +6,7 @@ use fearless_simd::{f32x8, f32x16};
 
 use super::math::{exp, load_padded};
 use super::{Activation, Cpu, Host, tile};
-use crate::simd::{dispatch, fma};
+use crate::base::simd::{dispatch, fma};
 
 /// Elements in a job. Less work than this is not worth another thread.
 const JOB_ELEMENTS: usize = 8192;

@@ -6,7 +6,7 @@
 use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
 
-use crate::simd::fma;
+use crate::base::simd::fma;
 
 /// Outputs in a panel.
 pub(super) const PANEL: usize = 16;

@@ -6,7 +6,7 @@ use fearless_simd::{f32x16, u16x16, u32x8};
 use half::{bf16, f16};
 
 use super::tile::PANEL;
-use crate::simd::widen_f16;
+use crate::base::simd::widen_f16;
 
 pub(super) trait Weight: Pod + Into<f32> + Sync {
     /// Where an output lies among the weights of one input.
@@ -68,7 +68,7 @@ fearless_simd::kernel!(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::simd::{dispatch, levels};
+    use crate::base::simd::{dispatch, levels};
 
     fn assert_widens_exactly<W: Weight>(from_bits: fn(u16) -> W) {
         for level in levels() {

@@ -10,7 +10,7 @@ use candle_core::{D, DType, Device, Result, Tensor, bail};
 
 use super::paging::{Group, Paging};
 use super::{KvShape, MAX_ELEMENTS, nan_unless_finite};
-use crate::model::KvLayout;
+use crate::running::model::KvLayout;
 
 pub(in crate::models) struct KvCache {
     /// The keys and the values of each layer, shaped `(heads, slots, head_dim)`.

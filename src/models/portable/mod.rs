@@ -15,8 +15,9 @@ use attention::KvCache;
 use paging::Paging;
 
 use super::ops::{KvShape, Ops};
-use crate::model::{Batch, KvLayout};
-use crate::{BoxError, Error, Logits, TokenId};
+use crate::base::{BoxError, Error, TokenId};
+use crate::logits::Logits;
+use crate::running::model::{Batch, KvLayout};
 
 /// candle's CUDA kernels index a tensor with 32 bits, and would wrap in a larger one.
 const MAX_ELEMENTS: usize = u32::MAX as usize;
@@ -31,8 +32,8 @@ pub(super) struct Portable {
 }
 
 impl Portable {
-    pub fn new(device: &Device) -> crate::Result<Self> {
-        crate::candle_0_11::check_device(device)?;
+    pub fn new(device: &Device) -> crate::base::Result<Self> {
+        crate::logits::candle_0_11::check_device(device)?;
         Ok(Self {
             device: device.clone(),
             #[cfg(feature = "candle-0-11-cuda")]
@@ -60,14 +61,14 @@ impl Ops for Portable {
 
     /// On candle's default, per-thread stream, each binding follows the work of the one before.
     #[cfg(feature = "candle-0-11-cuda")]
-    fn begin(&mut self) -> crate::Result<Self::Turn> {
+    fn begin(&mut self) -> crate::base::Result<Self::Turn> {
         let turn = self.stream.as_ref().map(crate::cuda::Stream::bind).transpose()?;
         self.lent = None;
         Ok(turn)
     }
 
     #[cfg(not(feature = "candle-0-11-cuda"))]
-    fn begin(&mut self) -> crate::Result<()> {
+    fn begin(&mut self) -> crate::base::Result<()> {
         Ok(())
     }
 
@@ -92,7 +93,7 @@ impl Ops for Portable {
         shape.layers * 2 * shape.heads * shape.head_dim * size_of::<f32>()
     }
 
-    fn new_cache(&self, shape: KvShape, layout: KvLayout) -> crate::Result<KvCache> {
+    fn new_cache(&self, shape: KvShape, layout: KvLayout) -> crate::base::Result<KvCache> {
         KvCache::new(shape, layout, &self.device).map_err(|cause| {
             let (tokens, each) = (layout.tokens(), self.kv_bytes_per_token(shape));
             let expected = format_args!("a size that fits on the device ({cause})");
@@ -117,7 +118,9 @@ impl Ops for Portable {
     fn lend(&mut self, logits: Tensor) -> std::result::Result<Logits<'_>, BoxError> {
         #[cfg(feature = "candle-0-11-cuda")]
         if logits.device().is_cuda() {
-            return Ok(crate::candle_0_11::TensorLogits::new(self.lent.insert(logits))?.into_unlocked()?);
+            return Ok(
+                crate::logits::candle_0_11::TensorLogits::new(self.lent.insert(logits))?.into_unlocked()?
+            );
         }
         self.on_host = logits.flatten_all()?.to_vec1()?;
         Ok(Logits::new(&self.on_host, logits.dim(1)?)?)

@@ -8,7 +8,7 @@ use std::ops::Range;
 use candle_core::{Device, Result, Tensor};
 
 use super::KvShape;
-use crate::model::{Batch, KvLayout};
+use crate::running::model::{Batch, KvLayout};
 
 /// The most tokens in a piece. With [`GROUP_POSITIONS`], it bounds the memory for scores.
 const PIECE_TOKENS: usize = 64;

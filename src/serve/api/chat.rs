@@ -7,10 +7,12 @@ use super::fields::{Fields, invalid};
 use super::sampling::Sampling;
 use super::unsupported::check_absent;
 use super::{Format, Parsed, copies, prompt};
-use crate::engine::{Completion, Delta};
+use crate::backend::logprobs::Logprobs;
+use crate::base::TokenId;
+use crate::generating::engine::{Completion, Delta};
+use crate::rules::end::Finish;
 use crate::serve::Server;
 use crate::wire::Stream;
-use crate::{Finish, Logprobs, TokenId};
 
 struct Chat {
     envelope: Envelope,

@@ -6,10 +6,11 @@ use super::fields::{Fields, typed};
 use super::logprobs::LogprobWriter;
 use super::unsupported::check_absent;
 use super::{Identity, is_corrupted, marked, usage};
-use crate::engine::Completion;
+use crate::base::TokenId;
+use crate::generating::engine::Completion;
+use crate::rules::end::Finish;
 use crate::serve::Server;
 use crate::wire::{DONE, Failure, event};
-use crate::{Finish, TokenId};
 
 pub(super) struct Envelope {
     identity: Identity,

@@ -6,10 +6,11 @@ use super::chunks::Envelope;
 use super::fields::{Fields, invalid, typed, unsupported};
 use super::sampling::{MAX_SEQUENCES, Sampling};
 use super::{Format, Parsed, copies, prompt};
-use crate::engine::{Completion, Delta};
+use crate::backend::logprobs::Logprobs;
+use crate::base::TokenId;
+use crate::generating::engine::{Completion, Delta};
 use crate::serve::Server;
 use crate::wire::Stream;
-use crate::{Logprobs, TokenId};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 

@@ -3,8 +3,8 @@
 
 use super::fields::invalid;
 use super::sampling::Sampling;
-use crate::StopWord;
-use crate::engine::Request;
+use crate::generating::engine::Request;
+use crate::rules::params::StopWord;
 use crate::serve::Server;
 use crate::wire::Failure;
 

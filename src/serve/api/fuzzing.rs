@@ -1,7 +1,7 @@
 //! The way in for `fuzz/targets/body.rs`.
 
-use crate::engine::{Engine, Event, RequestHandle};
-use crate::model::Model;
+use crate::generating::engine::{Engine, Event, RequestHandle};
+use crate::running::model::Model;
 use crate::serve::Server;
 use crate::wire::{Api, Failure};
 

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use serde_json::{Map, Value, json};
 
 use super::fields::Fields;
+use crate::backend::logprobs::Logprobs;
+use crate::base::TokenId;
+use crate::generating::text::Vocabulary;
 use crate::models::Tokenizer;
 use crate::serve::Server;
-use crate::text::Vocabulary;
 use crate::wire::Failure;
-use crate::{Logprobs, TokenId};
 
 /// OpenAI's stand-in for a token that is as good as impossible. JSON has no infinity.
 const FLOOR: f32 = -9999.0;

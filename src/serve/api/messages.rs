@@ -6,8 +6,8 @@ use super::fields::{Fields, unsupported};
 use super::sampling::Sampling;
 use super::unsupported::check_absent;
 use super::{Format, Identity, Parsed, is_cut_short, marked, prompt, typed_event, usage};
-use crate::Finish;
-use crate::engine::{Completion, Delta};
+use crate::generating::engine::{Completion, Delta};
+use crate::rules::end::Finish;
 use crate::serve::Server;
 use crate::wire::Stream;
 

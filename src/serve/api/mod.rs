@@ -20,8 +20,8 @@ use std::time::SystemTime;
 use serde_json::Value;
 
 use super::Server;
-use crate::Finish;
-use crate::engine::{Completion, Delta, Request};
+use crate::generating::engine::{Completion, Delta, Request};
+use crate::rules::end::Finish;
 use crate::wire::{self, Api, Failure, Stream};
 use fields::Fields;
 

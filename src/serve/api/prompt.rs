@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::fields::{invalid, unsupported};
-use crate::TokenId;
+use crate::base::TokenId;
 use crate::models::{Message, Tokenizer};
 use crate::serve::Server;
 use crate::wire::Failure;

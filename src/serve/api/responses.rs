@@ -7,7 +7,7 @@ use super::logprobs::LogprobWriter;
 use super::sampling::Sampling;
 use super::unsupported::check_absent;
 use super::{Format, Identity, Parsed, is_cut_short, marked, new_id, prompt, typed_event, usage};
-use crate::engine::{Completion, Delta};
+use crate::generating::engine::{Completion, Delta};
 use crate::serve::Server;
 use crate::wire::Stream;
 

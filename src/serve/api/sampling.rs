@@ -4,11 +4,12 @@ use serde_json::{Map, Value};
 
 use super::fields::{Fields, invalid, typed, unsupported};
 use super::prompt;
-use crate::engine::Request;
-use crate::limits::MAX_WORDS;
+use crate::base::TokenId;
+use crate::base::limits::MAX_WORDS;
+use crate::generating::engine::Request;
+use crate::rules::params::SamplingParams;
 use crate::serve::Server;
 use crate::wire::Failure;
-use crate::{SamplingParams, TokenId};
 
 /// Sequences in one HTTP request, as on OpenAI's API.
 pub(super) const MAX_SEQUENCES: usize = 128;
@@ -104,7 +105,7 @@ impl Sampling {
 fn bad_words(fields: &mut Fields, server: &Server) -> Result<Vec<Vec<TokenId>>, Failure> {
     const NAME: &str = "bad_words";
     let given: Vec<Value> = fields.take(NAME)?.unwrap_or_default();
-    crate::error::check_count(NAME, given.len(), MAX_WORDS)?;
+    crate::base::check_count(NAME, given.len(), MAX_WORDS)?;
     let mut words = Vec::new();
     for word in given {
         match word.as_str().map(str::trim_start) {

@@ -1,0 +1,99 @@
+//! What a top-k call asks for, and what it gives back.
+
+/// The order of a row's picks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Order {
+    /// The greatest value first.
+    #[default]
+    Ranked,
+    /// The lowest index first, as a gather from a KV cache wants them.
+    AscendingIndex,
+}
+
+/// Which of two equal values ranks first. -0 equals +0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ties {
+    /// The one with the lower index.
+    #[default]
+    LowestIndex,
+    /// The one with the higher index.
+    HighestIndex,
+}
+
+/// The parameters of [`TopK::select`](crate::topk::TopK::select).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TopKParams {
+    k: usize,
+    order: Order,
+    ties: Ties,
+    values: bool,
+}
+
+impl TopKParams {
+    /// Picks `k` of each row: from 1 to [`MAX_TOP_K`](crate::limits::MAX_TOP_K).
+    pub fn new(k: usize) -> Self {
+        Self { k, order: Order::Ranked, ties: Ties::LowestIndex, values: false }
+    }
+
+    /// How many are picked from each row.
+    pub fn k(&self) -> usize {
+        self.k
+    }
+
+    settings! {
+        /// The order of the picks. Default: ranked.
+        order, with_order: Order;
+        /// Who wins a tie. Default: the lowest index.
+        ties, with_ties: Ties;
+        /// Whether the picked values are returned too. Default: no.
+        values, with_values: bool;
+    }
+}
+
+/// The picks of every row: `k` places for each, row after row.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Selection {
+    pub(crate) indices: Vec<i32>,
+    pub(crate) values: Vec<f32>,
+    pub(crate) nan_counts: Vec<u32>,
+}
+
+impl Selection {
+    /// The indices. A row with fewer than `k` values that are not NaN is padded with -1.
+    pub fn indices(&self) -> &[i32] {
+        &self.indices
+    }
+
+    /// The values, widened exactly and padded with -inf; none unless they were asked for.
+    pub fn values(&self) -> &[f32] {
+        &self.values
+    }
+
+    /// For each row, the NaN values within its length.
+    pub fn nan_counts(&self) -> &[u32] {
+        &self.nan_counts
+    }
+
+    /// Makes room for `rows` rows, all padding. Without `params`, only for their NaN counts.
+    pub(crate) fn reset(&mut self, rows: usize, params: Option<&TopKParams>) -> crate::base::Result<()> {
+        let places = rows.saturating_mul(params.map_or(0, TopKParams::k));
+        refill(&mut self.indices, places, -1)?;
+        refill(
+            &mut self.values,
+            if params.is_some_and(TopKParams::values) { places } else { 0 },
+            f32::NEG_INFINITY,
+        )?;
+        refill(&mut self.nan_counts, rows, 0)
+    }
+}
+
+fn refill<T: Copy>(buffer: &mut Vec<T>, len: usize, value: T) -> crate::base::Result<()> {
+    buffer.clear();
+    buffer
+        .try_reserve(len)
+        .map_err(|_| crate::base::Error::shape("the top-k output", len, "a size that fits in memory"))?;
+    buffer.resize(len, value);
+    Ok(())
+}

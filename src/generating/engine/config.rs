@@ -1,0 +1,84 @@
+//! The engine's settings.
+
+use std::sync::Arc;
+
+use crate::base::limits::{MAX_DRAFT_TOKENS, MAX_SEQ_LEN, MAX_SLOTS};
+use crate::base::{Result, check_range};
+use crate::generating::text::Vocabulary;
+use crate::running::health::HealthConfig;
+use crate::running::model::KvLayout;
+
+/// The settings of an [`Engine`](super::Engine). With a batch-invariant model none of them changes
+/// a token, except that the KV cache caps the length of a sequence.
+#[derive(Clone, Debug)]
+pub struct EngineConfig {
+    max_batch: usize,
+    max_batch_tokens: usize,
+    kv_tokens: usize,
+    block_size: usize,
+    draft_tokens: usize,
+    overlap: bool,
+    health: Option<HealthConfig>,
+    pub(super) vocabulary: Option<Arc<Vocabulary>>,
+}
+
+impl Default for EngineConfig {
+    fn default() -> Self {
+        Self {
+            max_batch: 16,
+            max_batch_tokens: 512,
+            kv_tokens: 16_384,
+            block_size: 16,
+            draft_tokens: 0,
+            overlap: false,
+            health: Some(HealthConfig::new()),
+            vocabulary: None,
+        }
+    }
+}
+
+impl EngineConfig {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    settings! {
+        /// Sequences that run at once. Default: 16.
+        max_batch, with_max_batch: usize;
+        /// Tokens in one forward pass; a longer prompt is prefilled in chunks. Default: 512.
+        max_batch_tokens, with_max_batch_tokens: usize;
+        /// The size of the KV cache, rounded up to whole blocks. When it runs out, the newest
+        /// sequences are paused and later recomputed. Default: 16,384.
+        kv_tokens, with_kv_tokens: usize;
+        /// Positions in one block of the KV cache. Default: 16.
+        block_size, with_block_size: usize;
+        /// The most tokens to guess for a sequence in each step, by looking up its last few tokens
+        /// in its own history. Default: 0.
+        draft_tokens, with_draft_tokens: usize;
+        /// Whether the next step is queued before the last one's results are read. On CUDA it gains most
+        /// with a model that [takes device tokens](crate::model::Model::takes_device_tokens). Default: no.
+        overlap, with_overlap: bool;
+        /// Warm-up and the canary, which reserve a few KV blocks beyond `kv_tokens`. `None` does
+        /// without both. Default: on.
+        health, with_health: Option<HealthConfig> as impl Into<Option<HealthConfig>>;
+    }
+
+    /// Gives the engine the tokens' text. Without it results hold only ids, and stop strings are
+    /// refused.
+    #[must_use]
+    pub fn with_vocabulary(mut self, vocabulary: Arc<Vocabulary>) -> Self {
+        self.vocabulary = Some(vocabulary);
+        self
+    }
+
+    /// Checks the settings, and returns the cache that they ask for.
+    pub(super) fn kv_layout(&self) -> Result<KvLayout> {
+        check_range("max_batch", self.max_batch, 1..=MAX_SLOTS)?;
+        check_range("max_batch_tokens", self.max_batch_tokens, 1..=MAX_SEQ_LEN)?;
+        check_range("kv_tokens", self.kv_tokens, 1..=MAX_SEQ_LEN)?;
+        check_range("block_size", self.block_size, 1..=MAX_SEQ_LEN)?;
+        check_range("draft_tokens", self.draft_tokens, 0..=MAX_DRAFT_TOKENS)?;
+        KvLayout::new(self.kv_tokens.div_ceil(self.block_size), self.block_size)
+    }
+}

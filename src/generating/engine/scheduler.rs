@@ -1,0 +1,205 @@
+//! Continuous batching: first come, first served, with chunked prefill. When the KV cache runs out,
+//! the newest sequences are paused, and recomputed later.
+
+use std::collections::BTreeMap;
+
+use super::blocks::Blocks;
+use super::sequence::{Seat, Sequence, SequenceId};
+use super::{EngineConfig, RequestId};
+use crate::base::{Result, TokenId};
+use crate::rules::state::RequestState;
+use crate::running::model::KvLayout;
+use crate::running::runner::{Chunk, Schedule};
+use crate::running::stats::Stats;
+use crate::sampling::sampler::{Sampler, Slot};
+
+pub(super) struct Scheduler {
+    config: EngineConfig,
+    /// Each sequence is in exactly one of `running` and `waiting`.
+    pub sequences: BTreeMap<SequenceId, Sequence>,
+    pub running: BTreeMap<SequenceId, Seat>,
+    waiting: BTreeMap<SequenceId, RequestState>,
+    pub blocks: Blocks,
+    drafts: Vec<TokenId>,
+    /// The slots of removed sequences that the sampler could not take back, as its stream was being captured.
+    orphans: Vec<Slot>,
+}
+
+/// One chunk of a step.
+pub(super) struct Planned {
+    pub id: SequenceId,
+    pub slot: Slot,
+    /// Rows of logits: none in mid-prefill.
+    pub rows: usize,
+    /// The position after the chunk, drafts aside.
+    pub end: usize,
+}
+
+/// A step that is being put together.
+struct Filling<'a> {
+    schedule: &'a mut Schedule,
+    planned: &'a mut Vec<Planned>,
+    /// Tokens that still fit.
+    budget: usize,
+}
+
+impl Scheduler {
+    pub fn new(config: EngineConfig, kv: KvLayout) -> Self {
+        Self {
+            config,
+            sequences: BTreeMap::new(),
+            running: BTreeMap::new(),
+            waiting: BTreeMap::new(),
+            blocks: Blocks::new(kv),
+            drafts: Vec::new(),
+            orphans: Vec::new(),
+        }
+    }
+
+    pub fn config(&self) -> &EngineConfig {
+        &self.config
+    }
+
+    pub fn add(&mut self, id: SequenceId, sequence: Sequence, state: RequestState) {
+        self.sequences.insert(id, sequence);
+        self.waiting.insert(id, state);
+    }
+
+    /// Takes a sequence out, in any state, and frees what it holds.
+    pub fn remove(&mut self, id: SequenceId, sampler: &mut Sampler) -> Option<Sequence> {
+        self.waiting.remove(&id);
+        if let Some(seat) = self.running.remove(&id) {
+            self.blocks.release(seat.blocks);
+            self.orphans.extend(sampler.discard(seat.slot).is_err().then_some(seat.slot));
+        }
+        self.sequences.remove(&id)
+    }
+
+    pub fn remove_request(&mut self, request: RequestId, sampler: &mut Sampler) {
+        while let Some((&id, _)) = self.sequences.range(SequenceId::all_of(request)).next() {
+            self.remove(id, sampler);
+        }
+    }
+
+    /// Plans the next step. An error comes with the sequence that it concerns; what was planned
+    /// before it stands.
+    pub fn plan(
+        &mut self,
+        sampler: &mut Sampler,
+        stats: &mut Stats,
+        schedule: &mut Schedule,
+        planned: &mut Vec<Planned>,
+    ) -> Result<(), (SequenceId, crate::base::Error)> {
+        self.orphans.retain(|&slot| sampler.discard(slot).is_err());
+        let mut step = Filling { schedule, planned, budget: self.config.max_batch_tokens() };
+        let mut crowded = false;
+        for id in self.running.keys().copied().collect::<Vec<_>>() {
+            let Some(end) = self.chunk_end(id, step.budget) else { continue };
+            while self.running.get(&id).is_some_and(|seat| self.blocks.reach(seat.blocks.len()) < end) {
+                self.pause_newest(sampler)?;
+                stats.pauses += 1;
+                crowded = true;
+            }
+            self.push_chunk(id, end, sampler, &mut step);
+        }
+        while !crowded && step.budget > 0 {
+            let Some(id) = self.seat_oldest(sampler)? else { break };
+            if let Some(end) = self.chunk_end(id, step.budget) {
+                self.push_chunk(id, end, sampler, &mut step);
+            }
+        }
+        Ok(())
+    }
+
+    /// Where the next chunk of a running sequence ends, unless it must sit this step out.
+    fn chunk_end(&self, id: SequenceId, budget: usize) -> Option<usize> {
+        let (sequence, seat) = (self.sequences.get(&id)?, self.running.get(&id)?);
+        let len = sequence.len() + sequence.rows_in_flight;
+        (budget > 0 && sequence.rows_in_flight <= 1 && len < sequence.max_len)
+            .then(|| len.min(seat.computed + budget))
+    }
+
+    fn push_chunk(&mut self, id: SequenceId, end: usize, sampler: &Sampler, step: &mut Filling<'_>) {
+        let (Some(sequence), Some(seat)) = (self.sequences.get(&id), self.running.get_mut(&id)) else {
+            return;
+        };
+        let samples = end == sequence.len() + sequence.rows_in_flight;
+        step.budget -= end - seat.computed;
+
+        self.drafts.clear();
+        if let (true, Some(lookup)) = (samples, &sequence.lookup) {
+            // Drafts take only free blocks, so no sequence is paused to make room for them.
+            let room = (sequence.max_len - 1).min(self.blocks.reach(seat.blocks.len())) - end;
+            let guess = lookup.guess().skip(sequence.rows_in_flight);
+            let guess = guess.take_while(|token| !sampler.config().eos_token_ids().contains(token));
+            self.drafts.extend(guess.take(self.config.draft_tokens().min(room).min(step.budget)));
+            step.budget -= self.drafts.len();
+        }
+        self.blocks.grow(&mut seat.blocks, end + self.drafts.len());
+        let mut chunk = Chunk::new(seat.slot, seat.computed..end, &seat.blocks);
+        if let Some((from, top)) = sequence.scoring {
+            chunk = chunk.with_prompt_logprobs(from, top);
+        }
+        step.schedule.push(chunk.with_drafts(&self.drafts).with_grammar(sequence.constraint.is_some()));
+        step.planned.push(Planned {
+            id,
+            slot: seat.slot,
+            rows: usize::from(samples) + self.drafts.len(),
+            end,
+        });
+    }
+
+    fn pause_newest(&mut self, sampler: &mut Sampler) -> Result<(), (SequenceId, crate::base::Error)> {
+        if let Some((id, seat)) = self.running.pop_last() {
+            self.blocks.release(seat.blocks);
+            self.waiting.insert(id, sampler.release(seat.slot).map_err(|error| (id, error))?);
+        }
+        Ok(())
+    }
+
+    /// Seats the oldest waiting sequence if its whole history fits, so that it is not paused again
+    /// half way through its prefill.
+    fn seat_oldest(
+        &mut self,
+        sampler: &mut Sampler,
+    ) -> Result<Option<SequenceId>, (SequenceId, crate::base::Error)> {
+        let Some((&id, state)) = self.waiting.first_key_value() else { return Ok(None) };
+        if self.running.len() == self.config.max_batch() || sampler.free_slots() == 0 {
+            return Ok(None);
+        }
+        // A fork shares the full blocks of a sibling's prompt, once those are written. It runs the
+        // rest itself, which gives it the logits of the last position and needs no copy of a block.
+        let block_size = self.config.block_size();
+        let shareable = (state.prompt().len() - 1) / block_size;
+        let mut siblings =
+            self.running.range(SequenceId::all_of(id.request)).map(|(_, seat)| seat).peekable();
+        let has_sibling = siblings.peek().is_some();
+        let shared = match siblings.find(|seat| seat.computed >= shareable * block_size) {
+            Some(seat) => &seat.blocks[..shareable],
+            None if has_sibling => return Ok(None),
+            None => &[],
+        };
+        if self.blocks.reach(shared.len()) < state.tokens().len() {
+            return Ok(None);
+        }
+        let slot = sampler.resume(state).map_err(|error| (id, error))?;
+        let mut seat = Seat { slot, computed: shared.len() * block_size, blocks: self.blocks.share(shared) };
+        self.blocks.grow(&mut seat.blocks, state.tokens().len());
+        self.running.insert(id, seat);
+        self.waiting.remove(&id);
+        Ok(Some(id))
+    }
+
+    /// Notes that the planned step is under way.
+    pub fn mark_submitted(&mut self, planned: &[Planned]) {
+        for chunk in planned {
+            if let (Some(sequence), Some(seat)) =
+                (self.sequences.get_mut(&chunk.id), self.running.get_mut(&chunk.id))
+            {
+                sequence.rows_in_flight += chunk.rows;
+                sequence.scoring = sequence.scoring.map(|(from, top)| (from.max(chunk.end + 1), top));
+                seat.computed = chunk.end;
+            }
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! One turn of the engine: queue a step, then read a step's results into the requests.
+
+use std::time::Duration;
+
+use super::scheduler::Planned;
+use super::sequence::SequenceId;
+use super::{Engine, Event, RequestError};
+use crate::base::{Error, Result};
+use crate::rules::end::Fault;
+use crate::running::model::Model;
+use crate::running::runner::{RequestOutput, RunTicket};
+use crate::sampling::sampler::Score;
+
+/// A step that has been handed to the runner.
+pub(super) struct Flight {
+    planned: Vec<Planned>,
+    ticket: Result<RunTicket>,
+    /// Failures on the way in. They count only for sequences that still run when the step is read:
+    /// under overlap, the step before may yet finish them.
+    failures: Vec<(SequenceId, RequestError)>,
+}
+
+/// What the requests of a step that could not be run fail with.
+fn step_failure(error: &Error) -> RequestError {
+    if !matches!(error, Error::Device { .. }) {
+        return RequestError::Step(error.to_string());
+    }
+    // The fault has no room for the driver's message.
+    tracing::warn!(target: "logitguard::engine::step", "a step failed: {error}");
+    Fault::Device.into()
+}
+
+impl<M: Model> Engine<M> {
+    /// Runs one step, and returns what has happened since the last call. Whatever goes wrong fails
+    /// the requests that it concerns, and the engine goes on.
+    pub fn step(&mut self) -> Vec<Event> {
+        let queued = self.queue();
+        if let Some(earlier) = self.in_flight.take() {
+            self.read(earlier);
+        }
+        match queued {
+            // Nothing may be queued behind a failure, whose cache entries are unspecified.
+            Some(flight)
+                if self.scheduler.config().overlap()
+                    && flight.ticket.is_ok()
+                    && flight.failures.is_empty() =>
+            {
+                self.in_flight = Some(flight);
+            }
+            Some(flight) => self.read(flight),
+            None => {}
+        }
+        self.stats += &self.runner.take_unreported();
+        self.last_stats = std::mem::take(&mut self.stats);
+        self.total_stats += &self.last_stats;
+        self.last_stats.publish();
+        std::mem::take(&mut self.events)
+    }
+
+    fn queue(&mut self) -> Option<Flight> {
+        let (mut planned, mut failures) = (Vec::new(), Vec::new());
+        self.schedule.clear();
+        let plan =
+            self.scheduler.plan(self.runner.sampler_mut(), &mut self.stats, &mut self.schedule, &mut planned);
+        if let Err((id, error)) = plan {
+            self.runner.report_failed_step(&error, true, false);
+            failures.push((id, step_failure(&error)));
+        } else if planned.is_empty() && self.next_canary_in() != Some(Duration::ZERO) {
+            return None;
+        }
+        let mut chunks = planned.iter();
+        let ticket = self.runner.submit_masked(&self.schedule, |masks| {
+            if let Some(chunk) = chunks.find(|chunk| chunk.slot == masks.slot())
+                && let Some(constraint) =
+                    self.scheduler.sequences.get_mut(&chunk.id).and_then(|it| it.constraint.as_mut())
+                && let Err(error) = constraint.fill(masks)
+            {
+                failures.push((chunk.id, RequestError::Grammar(error.to_string())));
+            }
+        });
+        self.scheduler.mark_submitted(&planned);
+        Some(Flight { planned, ticket, failures })
+    }
+
+    fn read(&mut self, flight: Flight) {
+        let Flight { planned, ticket, failures } = flight;
+        for (id, error) in failures {
+            self.fail_sequence(id, error);
+        }
+        let output = match ticket.and_then(|ticket| self.runner.wait(ticket)) {
+            Ok(output) => output,
+            Err(error) => {
+                let error = step_failure(&error);
+                return planned.iter().for_each(|chunk| self.fail_sequence(chunk.id, error.clone()));
+            }
+        };
+        self.stats += &output.row_stats;
+        #[cfg(feature = "metrics")]
+        if output.row_stats.canaries_passed > 0
+            && let Ok(counters) = self.counters()
+        {
+            // On the canary's cadence, since a read waits for the device.
+            counters.publish();
+        }
+        // Every failure first, so that a failing step emits nothing for the siblings either.
+        for (chunk, output) in planned.iter().zip(output.requests()) {
+            if let Err(error) = self.take_in(chunk, output) {
+                self.fail_sequence(chunk.id, error);
+            }
+        }
+        self.fail_all_if_unhealthy();
+        planned.iter().filter(|chunk| chunk.rows > 0).for_each(|chunk| self.emit(chunk.id));
+    }
+
+    fn fail_sequence(&mut self, id: SequenceId, error: RequestError) {
+        if self.scheduler.sequences.contains_key(&id) {
+            self.fail(id.request, error);
+        }
+    }
+
+    /// Tokens of a sequence that has ended in the meantime are discarded.
+    fn take_in(&mut self, chunk: &Planned, output: &RequestOutput) -> Result<(), RequestError> {
+        let Some(sequence) = self.scheduler.sequences.get_mut(&chunk.id) else { return Ok(()) };
+        sequence.rows_in_flight -= chunk.rows;
+        let Some(open) = self.requests.get_mut(&chunk.id.request) else { return Ok(()) };
+        let corrupted = output.is_corrupted() || output.prompt_scores().iter().any(Score::is_corrupted);
+        self.stats.corrupted_requests +=
+            u64::from(corrupted && !std::mem::replace(&mut open.corrupted, true));
+        let nan_count =
+            output.nan_count() + output.prompt_scores().iter().map(Score::nan_count).sum::<usize>();
+        open.handle.nan_count.fetch_add(nan_count as u64, std::sync::atomic::Ordering::Relaxed);
+        for score in output.prompt_scores() {
+            let mut logprobs = score.logprobs()?.clone();
+            logprobs.top.truncate(open.prompt_top);
+            open.prompt_logprobs.push(logprobs);
+            if score.is_corrupted() {
+                sequence.stream.note_corruption(score.nan_count());
+            }
+        }
+        let Some(outcome) = output.outcome() else { return Ok(()) };
+        if outcome.tokens().is_ok() && !std::mem::replace(&mut open.has_token, true) {
+            self.stats.first_token.record(open.submitted.elapsed());
+        }
+        let (tokens, before) = (outcome.tokens_despite_fault(), sequence.len());
+        let accepted = tokens.len().saturating_sub(1);
+        if let Some(seat) = self.scheduler.running.get_mut(&chunk.id) {
+            // The cache entries of drafts that came true are right; the others will be overwritten.
+            seat.computed += accepted;
+        }
+        if let Some(lookup) = &mut sequence.lookup {
+            lookup.extend(tokens);
+        }
+        let taken = sequence.stream.take_in(outcome);
+        self.stats.generated_tokens += (sequence.len() - before) as u64;
+        if taken.is_err()
+            && outcome.rows_judged() > tokens.len()
+            && let Some(constraint) = &mut sequence.constraint
+            && let Some(error) = constraint.error_at(sequence.stream.generated())
+        {
+            return Err(RequestError::Grammar(error));
+        }
+        taken
+    }
+
+    fn emit(&mut self, id: SequenceId) {
+        let sequence = self.scheduler.sequences.get_mut(&id);
+        let Some(delta) = sequence.and_then(|sequence| sequence.stream.delta(id.request, id.index)) else {
+            return;
+        };
+        let finish = delta.finish;
+        self.events.push(Event::Delta(delta));
+        if let Some(finish) = finish
+            && let Some(sequence) = self.scheduler.remove(id, self.runner.sampler_mut())
+        {
+            self.finish(id, sequence.stream.into_choice(finish));
+        }
+    }
+}

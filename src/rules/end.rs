@@ -1,0 +1,89 @@
+//! The ways in which a request ends.
+
+use crate::base::TokenId;
+
+/// How a request ended: well or badly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(rename_all = "snake_case"))]
+#[expect(clippy::exhaustive_enums, reason = "a wildcard arm could pass a fault off as an answer")]
+pub enum End {
+    /// The output is an answer.
+    Finish(Finish),
+    /// The output must not be passed on as an answer.
+    Fault(Fault),
+}
+
+/// Why a request ended well.
+// Stored request state numbers the variants of both enums: new ones go last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(rename_all = "snake_case"))]
+#[non_exhaustive]
+pub enum Finish {
+    /// One of the model's EOS ids.
+    Eos,
+    /// This entry of `stop_token_ids`.
+    StopToken(TokenId),
+    /// The entry of `stop_words` at this index.
+    StopWord(usize),
+    /// The stop string at this index. Only the engine gives it, as the sampler sees no text.
+    StopString(usize),
+    /// `repetition_detection` found a loop.
+    Repetition,
+    /// `max_tokens` or the context was reached.
+    Length,
+}
+
+impl Finish {
+    /// The `finish_reason` of the wire formats: `stop`, `repetition` or `length`.
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::Eos | Self::StopToken(_) | Self::StopWord(_) | Self::StopString(_) => "stop",
+            Self::Repetition => "repetition",
+            Self::Length => "length",
+        }
+    }
+}
+
+/// Why a request failed. A fault touches no other request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(rename_all = "snake_case"))]
+#[non_exhaustive]
+pub enum Fault {
+    /// The raw row held NaN.
+    #[error("the model produced NaN in {count} of the logits")]
+    NanLogits {
+        /// The NaN entries within the vocabulary.
+        count: usize,
+    },
+    /// The raw row held +inf, and no NaN.
+    #[error("the model produced a logit of +inf")]
+    InfLogits,
+    /// Every token was masked or -inf.
+    #[error("no token is left to sample: each is masked or has a logit of -inf")]
+    NoCandidates,
+    /// The model repeated a token that valid output never repeats.
+    #[error("the model repeated token {token_id} {run_length} times, which valid output never does")]
+    DegenerateRun {
+        /// The token.
+        token_id: TokenId,
+        /// The copies in a row.
+        run_length: usize,
+    },
+    /// The device failed, broke an invariant of the kernels, or gave a result that the host's own
+    /// checks refute.
+    #[error("the device failed, or gave a result that cannot be right")]
+    Device,
+}
+
+impl Fault {
+    /// A stable name: `nan_logits`, `inf_logits`, `no_candidates`, `degenerate_run` or `device_fault`.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::NanLogits { .. } => "nan_logits",
+            Self::InfLogits => "inf_logits",
+            Self::NoCandidates => "no_candidates",
+            Self::DegenerateRun { .. } => "degenerate_run",
+            Self::Device => "device_fault",
+        }
+    }
+}

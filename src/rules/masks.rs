@@ -1,0 +1,81 @@
+//! Which tokens a row may yield: the grammar, `allowed_token_ids`, `bad_words` and `min_tokens`.
+
+use super::config::SamplerConfig;
+use super::request::Request;
+use crate::base::TokenId;
+
+/// Tokens in one word of a bit set. Backends also work on rows in groups of this size.
+pub(crate) const GROUP: usize = 64;
+
+pub(crate) fn bit_set(ids: &[TokenId], vocab_size: usize) -> Vec<u64> {
+    let mut words = vec![0; vocab_size.div_ceil(GROUP)];
+    for &id in ids {
+        words[id as usize / GROUP] |= 1 << (id as usize % GROUP);
+    }
+    words
+}
+
+/// A bit set in the 32-bit words of a grammar.
+pub(crate) fn narrow_words(set: &[u64]) -> Vec<u32> {
+    set.iter().flat_map(|&bits| [bits as u32, (bits >> 32) as u32]).collect()
+}
+
+#[inline(always)]
+pub(crate) fn has_bit(words: &[u64], id: TokenId) -> bool {
+    words[id as usize / GROUP] >> (id as usize % GROUP) & 1 == 1
+}
+
+/// Appends a grammar's 32-bit words as a bit set that is exactly as wide as the vocabulary. Extra
+/// bits are dropped, and missing ones forbid.
+pub(crate) fn push_grammar_mask(sets: &mut Vec<u64>, words: &[u32], vocab_size: usize) {
+    let end = sets.len() + vocab_size.div_ceil(GROUP);
+    let (pairs, odd) = words[..words.len().min(vocab_size.div_ceil(32))].as_chunks();
+    sets.extend(pairs.iter().map(|&[low, high]| u64::from(high) << 32 | u64::from(low)));
+    sets.extend(odd.iter().map(|&low| u64::from(low)));
+    sets.resize(end, 0);
+    sets[end - 1] &= u64::MAX >> (vocab_size.wrapping_neg() % GROUP);
+}
+
+/// The masks of one row.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Masks<'a> {
+    pub grammar: Option<&'a [u64]>,
+    pub allowed: Option<&'a [u64]>,
+    pub banned: &'a [TokenId],
+}
+
+impl Request {
+    /// The masks for the next token. `banned` is scratch space.
+    pub fn masks<'a>(
+        &'a self,
+        grammar: Option<&'a [u64]>,
+        config: &SamplerConfig,
+        banned: &'a mut Vec<TokenId>,
+    ) -> Masks<'a> {
+        let (params, output) = (&self.state.params, self.state.output());
+        banned.clear();
+        if output.len() < params.min_tokens() {
+            banned.extend(config.eos_token_ids().iter().chain(params.stop_token_ids()));
+            if grammar.is_some_and(|grammar| allows_only(grammar, banned)) {
+                banned.clear();
+            }
+        }
+        for (&last, lead) in params.bad_words().iter().filter_map(|word| word.split_last()) {
+            if output.ends_with(lead) {
+                banned.push(last);
+            }
+        }
+        Masks { grammar, allowed: self.allowed.as_deref(), banned }
+    }
+}
+
+fn allows_only(grammar: &[u64], ids: &mut Vec<TokenId>) -> bool {
+    ids.sort_unstable();
+    ids.dedup();
+    let among_ids = ids.iter().filter(|&&id| has_bit(grammar, id)).count();
+    let mut seen = 0;
+    grammar.iter().filter(|&&word| word != 0).all(|word| {
+        seen += word.count_ones() as usize;
+        seen <= among_ids
+    })
+}

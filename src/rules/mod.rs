@@ -1,0 +1,13 @@
+// Layer 2
+//! What a request is, and what its parameters mean. Every backend follows these rules.
+
+pub(crate) mod config;
+pub(crate) mod degenerate;
+pub(crate) mod end;
+pub(crate) mod filters;
+pub(crate) mod masks;
+pub(crate) mod params;
+pub(crate) mod penalties;
+pub(crate) mod request;
+pub(crate) mod state;
+mod stop_rules;

@@ -1,0 +1,74 @@
+//! An admitted request: its history, and the rules that follow from its parameters.
+
+use super::config::SamplerConfig;
+use super::end::{End, Finish};
+use super::filters::Filter;
+use super::penalties::Penalties;
+use super::state::RequestState;
+use super::{masks, stop_rules};
+use crate::base::arith::philox::random_word;
+use crate::base::{Error, Result, TokenId, check_ids};
+
+/// Output tokens for which admission makes room, so that steps need not allocate. Longer outputs
+/// double their buffers.
+pub(crate) const RESERVED_OUTPUT: usize = 8192;
+
+pub(crate) struct Request {
+    pub state: RequestState,
+    pub filter: Filter,
+    pub penalties: Option<Penalties>,
+    /// `allowed_token_ids` as a bit set.
+    pub allowed: Option<Vec<u64>>,
+}
+
+impl Request {
+    pub fn new(mut state: RequestState, config: &SamplerConfig) -> Result<Self> {
+        state.params.validate(config)?;
+        config.check_prompt(state.prompt())?;
+        check_ids("output", state.output(), config.vocab_size())?;
+        if state.tokens.len() > config.max_seq_len() {
+            let expected = format_args!("at most max_seq_len ({})", config.max_seq_len());
+            return Err(Error::invalid("history", format_args!("{} tokens", state.tokens.len()), expected));
+        }
+        let room = state.room(config);
+        if room == 0 {
+            state.end.get_or_insert(End::Finish(Finish::Length));
+        }
+        let reserved = room.min(RESERVED_OUTPUT);
+        state.tokens.reserve(reserved);
+        Ok(Self {
+            filter: Filter::new(&state.params, config.vocab_size()),
+            penalties: Penalties::new(&state, config.vocab_size(), reserved),
+            allowed: state.params.allowed_token_ids().map(|ids| masks::bit_set(ids, config.vocab_size())),
+            state,
+        })
+    }
+
+    /// The random word for the next token.
+    pub fn random_word(&self) -> u64 {
+        random_word(self.state.seed(), self.state.output().len() as u32, self.state.child_index)
+    }
+
+    /// Adds a generated token to a running request, and applies the stop rules to it.
+    pub fn push(&mut self, token: TokenId, config: &SamplerConfig) {
+        self.state.tokens.push(token);
+        if let Some(penalties) = &mut self.penalties {
+            penalties.count(token);
+        }
+        self.state.end = stop_rules::check(&self.state, token, config);
+    }
+
+    /// Keeps the first `len` generated tokens. An end came with or after the last token, so it goes
+    /// with that token. A history that was resumed past its length limit may still leave no room.
+    pub fn truncate(&mut self, len: usize, config: &SamplerConfig) {
+        if len >= self.state.output().len() {
+            return;
+        }
+        for token in self.state.tokens.drain(self.state.prompt_len + len..) {
+            if let Some(penalties) = &mut self.penalties {
+                penalties.uncount(token);
+            }
+        }
+        self.state.end = (self.state.room(config) == 0).then_some(End::Finish(Finish::Length));
+    }
+}

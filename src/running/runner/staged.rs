@@ -1,0 +1,224 @@
+//! Checks a schedule, and turns it into the model's batch and the sampler's step.
+
+use super::{Chunk, MaskRequest, RequestOutput, Schedule};
+use crate::base::{Error, Result, TokenId, check_ids, check_range};
+use crate::rules::config::SamplerConfig;
+use crate::rules::state::RequestState;
+use crate::running::health::Canary;
+use crate::running::model::{Batch, KvLayout};
+use crate::sampling::sampler::{GrammarMasks, Sampler, Slot, Step, UnreadToken};
+
+/// Stands in the batch for a token that only the device has. Every vocabulary has this id.
+const PLACEHOLDER: TokenId = 0;
+
+/// The inputs of the step that is being submitted. The buffers serve step after step.
+#[derive(Debug, Default)]
+pub(super) struct Staged {
+    pub batch: Batch,
+    /// The owner of each row of logits.
+    rows: Vec<Option<Slot>>,
+    drafts: Vec<TokenId>,
+    scored: Vec<(usize, TokenId)>,
+    scored_top: usize,
+    /// For each chunk, its first sampled row if it has one.
+    first_rows: Vec<Option<usize>>,
+    masked_rows: Vec<usize>,
+    mask_words: Vec<u32>,
+    mask_stride: usize,
+    tokens: Vec<TokenId>,
+    slot_indices: Vec<usize>,
+}
+
+impl Staged {
+    /// With `device_tokens`, a chunk may leave its token on the device, in place of waiting for it.
+    pub fn stage(
+        &mut self,
+        schedule: &Schedule,
+        sampler: &mut Sampler,
+        kv: KvLayout,
+        device_tokens: bool,
+    ) -> Result<Vec<RequestOutput>> {
+        self.slot_indices.clear();
+        self.slot_indices.extend(schedule.chunks().map(|chunk| chunk.slot.index()));
+        self.slot_indices.sort_unstable();
+        if let Some(pair) = self.slot_indices.windows(2).find(|pair| pair[0] == pair[1]) {
+            return Err(Error::invalid(
+                "schedule",
+                format_args!("slot {} twice", pair[0]),
+                "one chunk for each request",
+            ));
+        }
+        self.batch.clear();
+        self.rows.clear();
+        self.drafts.clear();
+        self.scored.clear();
+        self.scored_top = 0;
+        self.first_rows.clear();
+        // Every wait comes first, since it may bring the other chunks' tokens to the host too.
+        for chunk in schedule.chunks() {
+            if !device_tokens || unread_token(&chunk, sampler, kv).is_none() {
+                sampler.state(chunk.slot)?;
+            }
+        }
+        let mut requests = Vec::with_capacity(self.slot_indices.len());
+        for chunk in schedule.chunks() {
+            let scored_before = self.scored.len();
+            let (earlier_end, first_row) = match unread_token(&chunk, sampler, kv).filter(|_| device_tokens) {
+                Some(token) => {
+                    self.batch.note_placeholder(token.row);
+                    (None, self.push_rows(&chunk, &[PLACEHOLDER], true, self.rows.len())?)
+                }
+                None => match sampler.state_and_config(chunk.slot)? {
+                    (state, config) if state.end().is_none() => (None, self.push(&chunk, state, config, kv)?),
+                    (state, _) => (state.end(), None),
+                },
+            };
+            self.first_rows.push(first_row);
+            requests.push(RequestOutput {
+                slot: chunk.slot,
+                earlier_end,
+                drafts: chunk.drafts.len(),
+                scored: self.scored.len() - scored_before,
+                outcome: None,
+                prompt_scores: Vec::new(),
+            });
+        }
+        Ok(requests)
+    }
+
+    /// Adds the chunk of a running request, and returns its first sampled row.
+    fn push(
+        &mut self,
+        chunk: &Chunk<'_>,
+        state: &RequestState,
+        config: &SamplerConfig,
+        kv: KvLayout,
+    ) -> Result<Option<usize>> {
+        let (history, end) = (state.tokens(), chunk.positions.end);
+        let Some(tokens @ [_, ..]) = history.get(chunk.positions.clone()) else {
+            let expected =
+                format_args!("a non-empty range within the {} tokens of the history", history.len());
+            return Err(Error::invalid("positions", format_args!("{:?}", chunk.positions), expected));
+        };
+        let samples = end == history.len();
+        check_chunk(chunk, samples, config, kv)?;
+
+        // A model gives the logits of a sequence's last positions, so those from the first scored one on.
+        let rows_before = self.rows.len();
+        if let Some((from, top)) = chunk.prompt_logprobs {
+            let first = from.saturating_sub(1).max(chunk.positions.start);
+            let next_tokens = state.prompt().iter().skip(first + 1).take(end.saturating_sub(first));
+            if next_tokens.len() > 0 {
+                self.scored.extend((rows_before..).zip(next_tokens.copied()));
+                self.scored_top = self.scored_top.max(top);
+                self.rows.resize(rows_before + end - first - usize::from(samples), None);
+            }
+        }
+        self.push_rows(chunk, tokens, samples, rows_before)
+    }
+
+    /// Adds a checked chunk's `tokens` and its sampled rows, and returns the first of those. Its scored
+    /// rows have been added, from `rows_before` on.
+    fn push_rows(
+        &mut self,
+        chunk: &Chunk<'_>,
+        tokens: &[TokenId],
+        samples: bool,
+        rows_before: usize,
+    ) -> Result<Option<usize>> {
+        let first_row = samples.then_some(self.rows.len());
+        if let Some(first_row) = first_row {
+            self.batch.note_sampled_row(first_row);
+            self.rows.extend(std::iter::repeat_n(Some(chunk.slot), 1 + chunk.drafts.len()));
+            self.drafts.extend_from_slice(chunk.drafts);
+        }
+        self.tokens.clear();
+        self.tokens.extend(tokens.iter().chain(chunk.drafts));
+        self.batch.push_unsampled(
+            &self.tokens,
+            chunk.positions.start,
+            chunk.blocks,
+            self.rows.len() - rows_before,
+        )?;
+        Ok(first_row)
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows.len()
+    }
+
+    /// Adds the canary, after every request.
+    pub fn push_canary(&mut self, canary: &Canary, blocks: &[u32]) -> Result<()> {
+        self.scored.extend((self.rows.len()..).zip(canary.scored().iter().copied()));
+        self.rows.resize(self.rows.len() + canary.scored().len(), None);
+        self.batch.push_unsampled(canary.input(), 0, blocks, canary.scored().len())
+    }
+
+    pub fn fill_masks(
+        &mut self,
+        schedule: &Schedule,
+        sampler: &mut Sampler,
+        mut fill: impl FnMut(MaskRequest<'_>),
+    ) -> Result<()> {
+        self.masked_rows.clear();
+        self.mask_words.clear();
+        self.mask_stride = sampler.config().vocab_size().div_ceil(32);
+        for (chunk, &first_row) in schedule.chunks().zip(&self.first_rows) {
+            let (true, Some(first_row)) = (chunk.masked, first_row) else { continue };
+            // If the request's token was left on the device, this waits for it, and may find an end.
+            let state = sampler.state(chunk.slot)?;
+            if state.end().is_some() {
+                continue;
+            }
+            let start = self.mask_words.len();
+            self.masked_rows.extend(first_row..=first_row + chunk.drafts.len());
+            self.mask_words.resize(self.masked_rows.len() * self.mask_stride, 0);
+            fill(MaskRequest {
+                slot: chunk.slot,
+                output: state.output(),
+                drafts: chunk.drafts,
+                words: &mut self.mask_words[start..],
+            });
+        }
+        Ok(())
+    }
+
+    pub fn step(&self) -> Step<'_> {
+        Step::sparse(&self.rows)
+            .with_drafts(&self.drafts)
+            .with_masks(GrammarMasks::new(&self.mask_words, self.mask_stride).for_rows(&self.masked_rows))
+            .with_scored(&self.scored, self.scored_top)
+    }
+}
+
+/// The token in device memory that is all of `chunk` but its drafts, if there is one. A chunk that would
+/// be refused has none, since only the host can tell whether its request has ended and is left out.
+fn unread_token(chunk: &Chunk<'_>, sampler: &mut Sampler, kv: KvLayout) -> Option<UnreadToken> {
+    let (token, config) = (sampler.unread_token(chunk.slot)?, sampler.config());
+    let fits = chunk.positions == (token.position..token.position + 1)
+        && token.position < config.max_seq_len()
+        && check_chunk(chunk, true, config, kv).is_ok();
+    fits.then_some(token)
+}
+
+/// Checks all of a chunk but its positions, which lie within the context.
+fn check_chunk(chunk: &Chunk<'_>, samples: bool, config: &SamplerConfig, kv: KvLayout) -> Result<()> {
+    let end = chunk.positions.end;
+    let most_drafts = if samples { config.max_seq_len() - end } else { 0 };
+    check_range("the number of drafts", chunk.drafts.len(), 0..=most_drafts)?;
+    check_ids("drafts", chunk.drafts, config.vocab_size())?;
+    check_blocks(chunk.blocks, end + chunk.drafts.len(), kv)?;
+    check_range("prompt_logprobs", chunk.prompt_logprobs.map_or(0, |(_, top)| top), 0..=config.max_logprobs())
+}
+
+fn check_blocks(blocks: &[u32], positions: usize, kv: KvLayout) -> Result<()> {
+    let needed = positions.div_ceil(kv.block_size());
+    if blocks.len() < needed {
+        return Err(Error::shape(
+            "a block table",
+            blocks.len(),
+            format_args!("{needed} blocks for {positions} positions"),
+        ));
+    }
+    blocks.iter().try_for_each(|&block| check_range("KV block", block as usize, 0..=kv.blocks() - 1))
+}

@@ -1,0 +1,142 @@
+//! Saves incidents to disk, as cases that `logitguard replay` reads.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde_json::json;
+
+use crate::backend::incident::Incident;
+use crate::rules::config::NanPolicy;
+
+const PREFIX: &str = "incident-";
+const CASE: &str = "jsonl";
+const ROW: &str = "safetensors";
+
+/// A folder of the latest incidents, within a size limit. Each is a one-line case file and a file
+/// with its row. They hold users' prompts and outputs, so only their owner may read them.
+///
+/// ```
+/// # use logitguard::{FlightRecorder, Logits, Sampler, SamplerConfig, SamplingParams};
+/// # let folder = tempfile::tempdir()?;
+/// let mut recorder = FlightRecorder::new(folder.path(), 64 << 20)?;
+/// let mut sampler = Sampler::cpu(SamplerConfig::new(2).with_keep_faulted_rows(true))?;
+/// let slot = sampler.admit(&SamplingParams::new(), &[0])?;
+/// let ticket = sampler.submit(Logits::new(&[0.0, f32::NAN], 2)?, &[slot])?;
+/// let outcome = sampler.wait(ticket)?.next().unwrap();
+/// assert!(recorder.record(outcome.incident().unwrap())?.is_file());
+/// # Ok::<(), logitguard::BoxError>(())
+/// ```
+#[derive(Debug)]
+pub struct FlightRecorder {
+    folder: PathBuf,
+    max_bytes: u64,
+}
+
+impl FlightRecorder {
+    /// Records into `folder`, which is created. Incidents that are already there count toward
+    /// `max_bytes`; other files do not, and are never touched.
+    ///
+    /// # Errors
+    /// If the folder cannot be created.
+    pub fn new(folder: impl Into<PathBuf>, max_bytes: u64) -> io::Result<Self> {
+        let folder = folder.into();
+        fs::create_dir_all(&folder)?;
+        Ok(Self { folder, max_bytes })
+    }
+
+    /// Saves `incident`, after deleting as many of the oldest as it needs room for. Returns the path
+    /// of its case file, which appears only when it is whole.
+    ///
+    /// # Errors
+    /// If the incident alone exceeds the limit, or the files cannot be written.
+    pub fn record(&mut self, incident: &Incident) -> io::Result<PathBuf> {
+        let micros = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros();
+        let name = format!("{PREFIX}{micros:017}-{}-{}", std::process::id(), crate::base::unique());
+        let (row, case) = (row_file(incident.logits()), case_file(incident, &name));
+        let size = (row.len() + case.len()) as u64;
+        let room = self.max_bytes.checked_sub(size).ok_or_else(|| {
+            io::Error::other(format!("an incident of {size} bytes exceeds the limit of {}", self.max_bytes))
+        })?;
+        self.shrink_to(room)?;
+        let path = |extension| self.folder.join(&name).with_extension(extension);
+        let written = write_private(&path(ROW), &row)
+            .and_then(|()| write_private(&path("part"), case.as_bytes()))
+            .and_then(|()| fs::rename(path("part"), path(CASE)));
+        written.inspect_err(|_| {
+            [ROW, "part"].into_iter().for_each(|extension| _ = fs::remove_file(path(extension)))
+        })?;
+        Ok(path(CASE))
+    }
+
+    fn shrink_to(&self, room: u64) -> io::Result<()> {
+        // By name, which is by age.
+        let mut incidents: BTreeMap<String, Vec<(PathBuf, u64)>> = BTreeMap::new();
+        for entry in fs::read_dir(&self.folder)? {
+            let entry = entry?;
+            if let Some((name, CASE | ROW | "part")) = entry.file_name().to_string_lossy().split_once('.')
+                && name.strip_prefix(PREFIX).is_some_and(is_stamp)
+                && let Ok(metadata) = entry.metadata()
+            {
+                incidents.entry(name.to_owned()).or_default().push((entry.path(), metadata.len()));
+            }
+        }
+        let mut used: u64 = incidents.values().flatten().map(|(_, size)| size).sum();
+        while used > room
+            && let Some((_, files)) = incidents.pop_first()
+        {
+            for (path, size) in files {
+                // Another rank that shares the folder may have been first.
+                fs::remove_file(path).or_else(|error| {
+                    if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) }
+                })?;
+                used -= size;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn is_stamp(text: &str) -> bool {
+    text.split('-').count() == 3 && text.split('-').all(|number| number.parse::<u64>().is_ok())
+}
+
+fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut options = fs::OpenOptions::new();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options.write(true).create_new(true).open(path)?.write_all(bytes)
+}
+
+/// A safetensors file with one tensor of one row.
+fn row_file(logits: &[f32]) -> Vec<u8> {
+    let tensor =
+        json!({"dtype": "F32", "shape": [1, logits.len()], "data_offsets": [0, size_of_val(logits)]});
+    let header = json!({"logits": tensor}).to_string();
+    let header = format!("{header:0$}", header.len().next_multiple_of(8));
+    let values = logits.iter().flat_map(|logit| logit.to_le_bytes());
+    (header.len() as u64).to_le_bytes().into_iter().chain(header.into_bytes()).chain(values).collect()
+}
+
+fn case_file(incident: &Incident, name: &str) -> String {
+    let (state, config) = (incident.state(), incident.config());
+    let declared = config.degenerate_tokens();
+    let case = json!({
+        "name": name,
+        "case_version": 1,
+        "logits": {"file": format!("{name}.{ROW}"), "tensor": "logits", "row": 0},
+        // A faulted row has no logprobs, and the reader's limit on them may be lower.
+        "params": state.params().clone().with_logprobs(None),
+        "prompt_token_ids": state.prompt(),
+        "output_token_ids": state.output(),
+        "child_index": state.child_index(),
+        "grammar_mask": incident.grammar_mask(),
+        "eos_token_ids": config.eos_token_ids(),
+        "degenerate": {"token_ids": declared.token_ids(), "run_length": declared.run_length(), "pinned": config.degenerate_pinned()},
+        "on_nan": if config.nan_policy() == NanPolicy::Observe { "observe" } else { "fail" },
+        "expect": {"error": incident.fault().code()},
+    });
+    format!("{case}\n")
+}

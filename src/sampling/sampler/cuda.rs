@@ -1,0 +1,80 @@
+//! What a sampler offers only on CUDA.
+
+use super::Sampler;
+use super::device::Device;
+use super::submit::Site;
+use crate::backend::Backend;
+use crate::backend::cuda::CudaSampler;
+use crate::base::{Error, Result, TokenId};
+use crate::cuda::{DeviceSlice, Stream};
+use crate::rules::config::SamplerConfig;
+
+impl Sampler {
+    /// A sampler on the device, in the order of `stream`. It first samples a few rows there and on
+    /// the CPU, and compares every bit.
+    ///
+    /// Logits in device memory make a step one upload, two launches and one readback, none of which
+    /// the host waits for. Logits in host memory are uploaded first. To use a graph, capture
+    /// [`launch`](Self::launch) once for each batch size; each step is then
+    /// [`prepare`](Self::prepare), the graph, and [`collect`](Self::collect). The graph must not be
+    /// launched after the sampler is dropped.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for a setting out of range; [`Error::Device`] if a call fails or the device
+    /// disagrees with the CPU.
+    pub fn cuda(config: SamplerConfig, stream: &Stream) -> Result<Self> {
+        config.validate()?;
+        super::known_answer::check(stream)?;
+        Self::cuda_unchecked(config, stream)
+    }
+
+    pub(super) fn cuda_unchecked(config: SamplerConfig, stream: &Stream) -> Result<Self> {
+        Ok(Self::on(Site::Device(Box::new(Device::new(stream, &config)?)), Backend::Cuda, config))
+    }
+
+    /// The bytes of device memory that a sampler takes when every slot holds a request with penalties
+    /// and 64 tokens, prompt and `max_tokens` together. A new sampler takes it all, except that it starts
+    /// with at most 64 MiB for requests.
+    ///
+    /// A history takes 4 bytes a token, or up to 20 with penalties, and has room for 8,192 more
+    /// tokens or `max_tokens`. A grammar mask or an allow list takes a bit for each id. When a request
+    /// does not fit, the memory for requests grows by half, or by 1 MiB or that request if either is more.
+    /// Later requests reuse it, and it is freed with the sampler.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for a setting out of range.
+    pub fn device_memory(config: &SamplerConfig) -> Result<usize> {
+        config.validate()?;
+        Ok(CudaSampler::memory(config))
+    }
+
+    /// For each row of the last step, its request's last token: the input of the next forward pass.
+    /// It is always a valid id (0 for an idle row), so it says nothing of faults; the outcomes do.
+    /// The address never changes, and there are `max_rows` entries.
+    ///
+    /// # Errors
+    /// [`Error::Usage`] on a host backend.
+    pub fn device_tokens(&self) -> Result<DeviceSlice<'_, TokenId>> {
+        self.device_rows(0)
+    }
+
+    /// As [`device_tokens`](Self::device_tokens): how many tokens the last step gave each row's request.
+    ///
+    /// # Errors
+    /// [`Error::Usage`] on a host backend.
+    pub fn device_accepted(&self) -> Result<DeviceSlice<'_, u32>> {
+        self.device_rows(1)
+    }
+
+    pub(crate) fn stream(&self) -> Option<&Stream> {
+        let Site::Device(device) = &self.site else { return None };
+        Some(device.cuda.stream())
+    }
+
+    fn device_rows(&self, array: usize) -> Result<DeviceSlice<'_, u32>> {
+        let Site::Device(device) = &self.site else {
+            return Err(Error::Usage("only the CUDA backend keeps tokens on a device"));
+        };
+        Ok(device.cuda.tokens.slice(array * self.config.max_rows(), self.config.max_rows()))
+    }
+}
