@@ -7,7 +7,7 @@ use super::state::RequestState;
 use crate::base::TokenId;
 
 /// What is known of one token that a bias or a penalty touches.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Touched {
     pub id: TokenId,
     /// Copies in the output.
@@ -48,13 +48,14 @@ impl Penalties {
         if !counts && params.logit_bias().len() == 0 {
             return None;
         }
+        let blank = Touched::default();
         let mut tokens: Vec<_> =
-            params.logit_bias().map(|(id, bias)| Touched { bias, ..Touched::new(id) }).collect();
+            params.logit_bias().map(|(id, bias)| Touched { id, bias, ..blank }).collect();
         if repetition != 1.0 {
-            tokens.extend(state.prompt().iter().map(|&id| Touched { in_prompt: true, ..Touched::new(id) }));
+            tokens.extend(state.prompt().iter().map(|&id| Touched { id, in_prompt: true, ..blank }));
         }
         if counts {
-            tokens.extend(state.output().iter().map(|&id| Touched { count: 1, ..Touched::new(id) }));
+            tokens.extend(state.output().iter().map(|&id| Touched { id, count: 1, ..blank }));
         }
         tokens.sort_unstable_by_key(|token| token.id);
         tokens.dedup_by(|next, kept| {
@@ -71,14 +72,10 @@ impl Penalties {
         let touched = bit_set(&ids, vocab_size);
         let starts =
             touched.iter().scan(0, |sum, bits| Some(replace(sum, *sum + bits.count_ones()))).collect();
+        let tally = |token: &Touched| token.count | (IN_PROMPT * u32::from(token.in_prompt));
         let mut penalties = Self {
             ids,
-            tallies: column(
-                &tokens,
-                |token| token.count | (IN_PROMPT * u32::from(token.in_prompt)),
-                GROUP,
-                room,
-            ),
+            tallies: column(&tokens, tally, GROUP, room),
             biases: column(&tokens, |token| token.bias, GROUP, room),
             touched,
             starts,
@@ -160,12 +157,6 @@ impl Penalties {
             logit = (-self.frequency).mul_add(token.count as f32, logit) - self.presence;
         }
         logit
-    }
-}
-
-impl Touched {
-    fn new(id: TokenId) -> Self {
-        Self { id, count: 0, bias: 0.0, in_prompt: false }
     }
 }
 

@@ -6,33 +6,14 @@ use fearless_simd::{f32x4, f32x16, mask32x16, u8x32, u8x64, u16x16};
 
 use crate::base::TokenId;
 use crate::base::simd::{extend, widen_f16};
-use crate::logits::Dtype;
-use crate::logits::Row;
+use crate::logits::{Dtype, Row};
 pub(super) use crate::rules::masks::GROUP;
 
 /// Repeats an expression for each of a group's four vectors. A closure would do, but one that is
 /// not inlined loses the instruction set.
 macro_rules! each {
-    ($index:ident => $body:expr) => {
-        [
-            {
-                let $index: usize = 0;
-                $body
-            },
-            {
-                let $index: usize = 1;
-                $body
-            },
-            {
-                let $index: usize = 2;
-                $body
-            },
-            {
-                let $index: usize = 3;
-                $body
-            },
-        ]
-    };
+    ($index:ident => $body:expr) => { each!($index in [0, 1, 2, 3] => $body) };
+    ($index:ident in [$($value:literal),*] => $body:expr) => { [$({ let $index: usize = $value; $body }),*] };
 }
 pub(super) use each;
 

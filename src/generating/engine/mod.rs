@@ -49,7 +49,7 @@ pub use result::{Choice, Completion, Delta, Event, RequestError, RequestHandle, 
 
 use crate::backend::Backend;
 use crate::backend::logprobs::Logprobs;
-use crate::base::limits::MAX_CHOICES;
+use crate::base::limits::{MAX_CHOICES, MAX_SLOTS};
 use crate::base::{Error, Result, TokenId, check_range, contained, unique};
 use crate::rules::state::RequestState;
 use crate::running::health::Health;
@@ -61,7 +61,7 @@ use grammar::Constraint;
 use lookup::Lookup;
 use scheduler::Scheduler;
 use sequence::{Sequence, SequenceId};
-use step::Flight;
+use step::QueuedStep;
 use stream::Stream;
 
 /// Runs many requests on one model. Each ends exactly once: completed, failed or cancelled.
@@ -71,7 +71,7 @@ pub struct Engine<M> {
     schedule: Schedule,
     requests: BTreeMap<RequestId, Open>,
     /// Under overlap, the step whose results have yet to be read.
-    in_flight: Option<Flight>,
+    in_flight: Option<QueuedStep>,
     events: Vec<Event>,
     /// The statistics of all earlier steps, of the last one, and of what has happened since.
     total_stats: Stats,
@@ -127,11 +127,7 @@ impl<M: Model> Engine<M> {
             let sequences = config.max_batch().min(sampler.free_slots());
             let rows = config.max_batch_tokens().min(sequences * (1 + config.draft_tokens()))
                 + config.health().map_or(0, |_| CANARY_ROWS);
-            check_range(
-                "the sampler's max_rows",
-                sampler.config().max_rows(),
-                rows..=crate::base::limits::MAX_SLOTS,
-            )?;
+            check_range("the sampler's max_rows", sampler.config().max_rows(), rows..=MAX_SLOTS)?;
         }
         Ok(Self {
             runner: match config.health() {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use super::blocks::Blocks;
 use super::sequence::{Seat, Sequence, SequenceId};
 use super::{EngineConfig, RequestId};
-use crate::base::{Result, TokenId};
+use crate::base::{Error, Result, TokenId};
 use crate::rules::state::RequestState;
 use crate::running::model::KvLayout;
 use crate::running::runner::{Chunk, Schedule};
@@ -36,7 +36,7 @@ pub(super) struct Planned {
 }
 
 /// A step that is being put together.
-struct Filling<'a> {
+struct StepBuilder<'a> {
     schedule: &'a mut Schedule,
     planned: &'a mut Vec<Planned>,
     /// Tokens that still fit.
@@ -89,9 +89,9 @@ impl Scheduler {
         stats: &mut Stats,
         schedule: &mut Schedule,
         planned: &mut Vec<Planned>,
-    ) -> Result<(), (SequenceId, crate::base::Error)> {
+    ) -> Result<(), (SequenceId, Error)> {
         self.orphans.retain(|&slot| sampler.discard(slot).is_err());
-        let mut step = Filling { schedule, planned, budget: self.config.max_batch_tokens() };
+        let mut step = StepBuilder { schedule, planned, budget: self.config.max_batch_tokens() };
         let mut crowded = false;
         for id in self.running.keys().copied().collect::<Vec<_>>() {
             let Some(end) = self.chunk_end(id, step.budget) else { continue };
@@ -119,7 +119,7 @@ impl Scheduler {
             .then(|| len.min(seat.computed + budget))
     }
 
-    fn push_chunk(&mut self, id: SequenceId, end: usize, sampler: &Sampler, step: &mut Filling<'_>) {
+    fn push_chunk(&mut self, id: SequenceId, end: usize, sampler: &Sampler, step: &mut StepBuilder<'_>) {
         let (Some(sequence), Some(seat)) = (self.sequences.get(&id), self.running.get_mut(&id)) else {
             return;
         };
@@ -141,15 +141,11 @@ impl Scheduler {
             chunk = chunk.with_prompt_logprobs(from, top);
         }
         step.schedule.push(chunk.with_drafts(&self.drafts).with_grammar(sequence.constraint.is_some()));
-        step.planned.push(Planned {
-            id,
-            slot: seat.slot,
-            rows: usize::from(samples) + self.drafts.len(),
-            end,
-        });
+        let rows = usize::from(samples) + self.drafts.len();
+        step.planned.push(Planned { id, slot: seat.slot, rows, end });
     }
 
-    fn pause_newest(&mut self, sampler: &mut Sampler) -> Result<(), (SequenceId, crate::base::Error)> {
+    fn pause_newest(&mut self, sampler: &mut Sampler) -> Result<(), (SequenceId, Error)> {
         if let Some((id, seat)) = self.running.pop_last() {
             self.blocks.release(seat.blocks);
             self.waiting.insert(id, sampler.release(seat.slot).map_err(|error| (id, error))?);
@@ -159,10 +155,7 @@ impl Scheduler {
 
     /// Seats the oldest waiting sequence if its whole history fits, so that it is not paused again
     /// half way through its prefill.
-    fn seat_oldest(
-        &mut self,
-        sampler: &mut Sampler,
-    ) -> Result<Option<SequenceId>, (SequenceId, crate::base::Error)> {
+    fn seat_oldest(&mut self, sampler: &mut Sampler) -> Result<Option<SequenceId>, (SequenceId, Error)> {
         let Some((&id, state)) = self.waiting.first_key_value() else { return Ok(None) };
         if self.running.len() == self.config.max_batch() || sampler.free_slots() == 0 {
             return Ok(None);

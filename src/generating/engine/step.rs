@@ -12,7 +12,7 @@ use crate::running::runner::{RequestOutput, RunTicket};
 use crate::sampling::sampler::Score;
 
 /// A step that has been handed to the runner.
-pub(super) struct Flight {
+pub(super) struct QueuedStep {
     planned: Vec<Planned>,
     ticket: Result<RunTicket>,
     /// Failures on the way in. They count only for sequences that still run when the step is read:
@@ -40,14 +40,12 @@ impl<M: Model> Engine<M> {
         }
         match queued {
             // Nothing may be queued behind a failure, whose cache entries are unspecified.
-            Some(flight)
-                if self.scheduler.config().overlap()
-                    && flight.ticket.is_ok()
-                    && flight.failures.is_empty() =>
+            Some(step)
+                if self.scheduler.config().overlap() && step.ticket.is_ok() && step.failures.is_empty() =>
             {
-                self.in_flight = Some(flight);
+                self.in_flight = Some(step);
             }
-            Some(flight) => self.read(flight),
+            Some(step) => self.read(step),
             None => {}
         }
         self.stats += &self.runner.take_unreported();
@@ -57,12 +55,12 @@ impl<M: Model> Engine<M> {
         std::mem::take(&mut self.events)
     }
 
-    fn queue(&mut self) -> Option<Flight> {
+    fn queue(&mut self) -> Option<QueuedStep> {
         let (mut planned, mut failures) = (Vec::new(), Vec::new());
         self.schedule.clear();
-        let plan =
+        let scheduled =
             self.scheduler.plan(self.runner.sampler_mut(), &mut self.stats, &mut self.schedule, &mut planned);
-        if let Err((id, error)) = plan {
+        if let Err((id, error)) = scheduled {
             self.runner.report_failed_step(&error, true, false);
             failures.push((id, step_failure(&error)));
         } else if planned.is_empty() && self.next_canary_in() != Some(Duration::ZERO) {
@@ -79,11 +77,11 @@ impl<M: Model> Engine<M> {
             }
         });
         self.scheduler.mark_submitted(&planned);
-        Some(Flight { planned, ticket, failures })
+        Some(QueuedStep { planned, ticket, failures })
     }
 
-    fn read(&mut self, flight: Flight) {
-        let Flight { planned, ticket, failures } = flight;
+    fn read(&mut self, step: QueuedStep) {
+        let QueuedStep { planned, ticket, failures } = step;
         for (id, error) in failures {
             self.fail_sequence(id, error);
         }

@@ -52,11 +52,8 @@ impl StopStrings {
             let stop = stop.as_ref().as_bytes();
             if !(1..=MAX_STOP_BYTES).contains(&stop.len()) {
                 let expected = format_args!("from 1 to {MAX_STOP_BYTES} bytes in each");
-                return Err(Error::invalid(
-                    "stop",
-                    format_args!("a string of {} bytes", stop.len()),
-                    expected,
-                ));
+                let found = format_args!("a string of {} bytes", stop.len());
+                return Err(Error::invalid("stop", found, expected));
             }
             patterns.push(Pattern::new(stop));
             check_count("stop", patterns.len(), MAX_WORDS)?;
