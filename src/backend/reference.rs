@@ -1,4 +1,4 @@
-//! The oracle: one step as its definition reads, with a copy of the row and a full sort.
+//! The oracle: samples a row just as docs/sampling.md defines it, with a copy of the row and a full sort.
 
 use super::picks::{Order, Ties, TopKParams};
 use super::row::{RowInput, RowWorker, Sampled, Verdict, WantedLogprobs};

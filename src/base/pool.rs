@@ -19,6 +19,7 @@ const SPIN: Duration = Duration::from_micros(100);
 
 type Task<'a> = &'a (dyn Fn(usize) + Sync);
 
+/// Where the caller posts a task. It runs the task too, then withdraws it and waits for whoever joined.
 #[derive(Default)]
 struct Board {
     /// The task that workers may still join.

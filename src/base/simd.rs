@@ -84,7 +84,7 @@ pub(crate) fn both_numbers<S: Simd>(
     among & a.simd_eq(a) & b.simd_eq(b)
 }
 
-/// Each value in a word of its own.
+/// Zero-extends each value to 32 bits.
 #[inline(always)]
 pub(crate) fn extend<S: Simd>(halves: u16x16<S>) -> u32x16<S> {
     let (low, high) = halves.widen();

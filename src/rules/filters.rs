@@ -1,4 +1,7 @@
 //! Temperature, `min_p`, `top_k` and `top_p`, in the form that backends use.
+//!
+//! `min_p` needs no softmax: a token is at least `min_p` times as likely as the best just when its logit is
+//! at least `max + T * ln(min_p)`.
 
 use super::params::SamplingParams;
 use crate::base::arith::key::Key;

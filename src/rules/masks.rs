@@ -69,6 +69,7 @@ impl Request {
     }
 }
 
+/// Whether `grammar` allows nothing but `ids`: it then has no more bits set in all than among them.
 fn allows_only(grammar: &[u64], ids: &mut Vec<TokenId>) -> bool {
     ids.sort_unstable();
     ids.dedup();

@@ -1,4 +1,8 @@
-//! `logit_bias` and the three penalties, over the few tokens that they touch.
+//! `logit_bias` and the repetition, frequency and presence penalties.
+//!
+//! They change only the *touched* tokens: those with a bias, or in the history. A request keeps a sorted
+//! table of these, and updates it with each new token, so a step never reads the history. A bit set over the
+//! vocabulary says which tokens are touched, and the set bits before a token give its place in the table.
 
 use std::mem::replace;
 
@@ -6,7 +10,6 @@ use super::masks::{GROUP, bit_set, has_bit};
 use super::state::RequestState;
 use crate::base::TokenId;
 
-/// What is known of one token that a bias or a penalty touches.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Touched {
     pub id: TokenId,
@@ -16,7 +19,7 @@ pub(crate) struct Touched {
     pub in_prompt: bool,
 }
 
-/// The bit of a tally that says that its token is in the prompt. The others count copies in the output.
+/// A *tally* is a token's count in the output, with this bit set if the token is in the prompt.
 pub(crate) const IN_PROMPT: u32 = 1 << 31;
 
 /// The touched tokens in id order, as one array for each field, so that vectors can load them.

@@ -58,8 +58,8 @@ impl Request {
         self.state.end = stop_rules::check(&self.state, token, config);
     }
 
-    /// Keeps the first `len` generated tokens. An end came with or after the last token, so it goes
-    /// with that token. A history that was resumed past its length limit may still leave no room.
+    /// Keeps the first `len` generated tokens. Dropping the last token also undoes the request's end, unless
+    /// a history that was resumed past its length limit still leaves no room.
     pub fn truncate(&mut self, len: usize, config: &SamplerConfig) {
         if len >= self.state.output().len() {
             return;

@@ -1,7 +1,7 @@
 //! The token-level stop rules, in their order of precedence.
 //!
 //! Each looks at a bounded suffix of the history and keeps no state, so the cost of a token does
-//! not grow with the output, and a rollback, a fork or a pause cannot leave a rule out of step.
+//! not grow with the output, and a rollback, a fork or a pause cannot leave a rule out of date.
 
 use super::config::SamplerConfig;
 use super::end::{End, Fault, Finish};
@@ -52,5 +52,6 @@ fn ends_in_loop(output: &[TokenId], rule: RepetitionDetection) -> bool {
 fn ends_in_copies(tokens: &[TokenId], size: usize, count: usize) -> bool {
     let Some(start) = tokens.len().checked_sub(size * count) else { return false };
     let tail = &tokens[start..];
+    // It repeats every `size` tokens exactly if it equals itself shifted by `size`.
     tail[size..] == tail[..tail.len() - size]
 }

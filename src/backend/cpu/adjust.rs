@@ -1,4 +1,5 @@
-//! The bias and the penalties over a vector of logits.
+//! The bias and the penalties over a vector of logits. A group's touched tokens lie side by side in
+//! [`Penalties`], so one load fetches their entries, and `expand` spreads them to their tokens' lanes.
 
 use fearless_simd::prelude::*;
 

@@ -1,8 +1,9 @@
-//! Draws from a whole row while weighing only its heavy groups.
+//! Draws from a whole row, or finds its nucleus (what top-p keeps), without weighing most of it.
 //!
-//! A light group weighs at most 64 times its maximum, which brackets the row's total. If every total in
-//! the bracket gives the same answer, that is the exact one. If not, more groups are weighed, and in
-//! the end all. No group is weighed twice.
+//! Both need the row's total weight, nearly all of which is in the *heavy* groups: those whose maximum is
+//! near the best logit. Only they are weighed. Any other, *light*, group weighs at most 64 times its maximum,
+//! which *brackets* the total between two bounds. If every total in the bracket gives the same answer, that
+//! is the exact one. If not, more groups are weighed, and in the end all. No group is weighed twice.
 
 use fearless_simd::Simd;
 
@@ -11,8 +12,8 @@ use super::select::{Kept, Selector, weight_of};
 use crate::base::arith::key::Key;
 use crate::base::arith::weight::{Share, Softmax, draw_point};
 
-/// How many powers of two below the best token each round reaches. On real rows at temperature 1 the
-/// first settles most draws, from under a third of the groups.
+/// Each round weighs the groups whose best token is at least `2^-depth` as likely as the row's. On real rows
+/// at temperature 1 the first settles most draws, from under a third of the groups.
 const DEPTHS: [f32; 2] = [19.0, 24.0];
 
 /// A row whose groups from `floor` up have their weights in [`Selector::sums`].
@@ -51,7 +52,8 @@ impl<'a, 'b, S: Simd> Bracket<'a, 'b, S> {
     pub fn token(&mut self, random: u64, sums: &mut [u64]) -> Option<Key> {
         for depth in DEPTHS {
             self.narrow(depth, sums);
-            // Among the heavy groups, the point moves back by whatever light weight lies before it.
+            // `sums` leaves out the light groups, so in it the point lies earlier by the light weight before
+            // it: anything from none to all. If both extremes fall on one token, so does the true point.
             let earliest = draw_point(random, self.low).checked_sub(self.high - self.low);
             let latest = draw_point(random, self.high);
             if let Some(earliest) = earliest.filter(|_| latest < self.low) {
@@ -70,12 +72,13 @@ impl<'a, 'b, S: Simd> Bracket<'a, 'b, S> {
         for depth in DEPTHS {
             self.narrow(depth, &mut selector.sums);
             let (least, most) = (share.of(self.low), share.of(self.high));
-            // A bracket as wide as what the share leaves out would only lead to a long list.
+            // While the bracket is wide beside the weight that top-p drops, the list would be long.
             if !kept.listed && self.high - self.low > (self.low - least) / 8 {
                 continue;
             }
             kept = selector.short_top_p(self.row, self.softmax, kept, most)?;
             let weight = weight_of(self.row.simd, self.softmax, &selector.list);
+            // The list is enough for the greatest total. Does even the least total need its last token?
             if weight - self.softmax.weight(kept.cut.value()) < least {
                 return Some(kept);
             }

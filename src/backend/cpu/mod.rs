@@ -1,10 +1,11 @@
 //! The SIMD backend, written once over `fearless_simd`.
 //!
-//! [`scan`] reads the row once for the guard and for one maximum per group of 64 tokens. After that
-//! only groups whose maximum can matter are read again: [`select`] finds the cut of the filters,
-//! [`weigh`] sums integer weights where no short list of tokens will do, and [`bracket`] spares it
-//! the light groups. Masks and penalties are applied to each group as it is read ([`view`]), so the
-//! row is never copied.
+//! A row holds some 100,000 logits, of which few can be drawn. So [`scan`] reads it once, to look for NaN and
+//! +inf and to note the maximum of each *group* of 64 consecutive tokens. After that a group is read again
+//! only if its maximum shows that it can matter. [`select`] finds the [cut](Key) of top-k and top-p,
+//! [`weigh`] sums softmax weights where too many tokens are kept to list, and [`bracket`] lets that skip the
+//! unlikely groups. Masks and penalties are applied to each group as it is read ([`view`]), so the row is
+//! never copied.
 
 mod adjust;
 mod bracket;
@@ -54,7 +55,7 @@ struct Draw {
     token: Key,
     softmax: Softmax,
     cut: Key,
-    /// Unspecified unless logprobs are wanted.
+    /// The weight of all that is kept. Unspecified unless logprobs are wanted.
     total: u64,
 }
 
@@ -96,7 +97,7 @@ impl Cpu {
         }
     }
 
-    /// Makes room for the maxima of `row`, in whole chunks.
+    /// Makes room for the maxima of `row`, padded to a multiple of 64 so that vectors can load them.
     fn fit_maxima(&mut self, row: Row<'_>) {
         self.maxima.resize(row.len().div_ceil(GROUP).next_multiple_of(GROUP), f32::NEG_INFINITY);
     }

@@ -1,5 +1,9 @@
-//! Brings the maxima of a scan in line with bans and penalties, by reading again only the groups in
-//! which a touched token can have changed the maximum.
+//! Corrects the group maxima of a [scan](super::scan) for bans and penalties, which the scan ignores.
+//!
+//! A maximum that is too low would hide a token, so where a bias or a penalty can raise a logit, [`lift`]
+//! first raises the maxima to match. A maximum is too high only if its token was banned or penalised, so only
+//! such groups are read again. Under a long history only the best of them are, since a lesser maximum that
+//! stays too high can only cost a wasted read.
 
 use fearless_simd::Simd;
 
@@ -14,8 +18,7 @@ use crate::rules::penalties::Penalties;
 /// Up to this many penalised tokens, looking at each is cheaper than finding the best groups.
 const FEW_TOKENS: usize = 256;
 
-/// Makes the best `wanted` maxima those of `view`. The others may stay too high, which costs a wasted
-/// read if a selection reaches them, and never a token.
+/// Makes the best `wanted` maxima exact for `view`. The others may stay too high.
 pub(super) fn repair<S: Simd>(
     simd: S,
     view: &View<'_>,
@@ -76,7 +79,8 @@ fn repair_from<S: Simd>(
     )
 }
 
-/// Repairs every maximum, given that none is too low. One is too high only if it is a touched token's raw value.
+/// Repairs every maximum, given that none is too low. One can be too high only if it equals the raw value of
+/// a touched token.
 fn repair_all<S: Simd>(simd: S, view: &View<'_>, penalties: &Penalties, maxima: &mut [f32]) {
     let mut repaired = usize::MAX;
     for &id in &penalties.ids {

@@ -1,4 +1,7 @@
-//! The first pass: one read of the row judges it and yields the maximum of each group.
+//! The first pass: one read of the row yields the maximum of each group, and looks for NaN and +inf.
+//!
+//! Counting those would slow every sound row, so the pass keeps only a cheap alarm, which any such value
+//! raises. Only then does [`judge`] read the row again and count.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, mask32x16};
@@ -33,16 +36,15 @@ pub(super) fn scan<S: Simd>(simd: S, row: Row<'_>, keep: Option<&[u64]>, maxima:
     if suspect || suspect_tail { judge(simd, row) } else { Verdict::default() }
 }
 
-/// Writes the maxima of nearly all groups of an f32 row. Returns how many, and whether the row needs a
-/// second look.
+/// Writes the maxima of all but the last few groups of an f32 row. Returns how many, and the alarm.
 ///
-/// The guard is a running sum of the raw values, which is NaN or +inf if any of them is. A sum that
-/// merely overflows costs a second look and nothing else. Without a mask the maxima show +inf, and
-/// AVX-512 looks for NaN in two vectors at once, which is cheaper.
+/// The alarm is a running sum of the raw values, which is NaN or +inf if any of them is. A sum that merely
+/// overflows is a harmless false alarm. With AVX-512 and no mask there is a cheaper way: the maxima show
+/// +inf, and one comparison looks for NaN in two vectors.
 ///
 /// A 64-byte load that straddles two cache lines slows the pass by a sixth, so such loads start
 /// `lead` values into the row. A group's last vector then holds the next group's first values, which
-/// it swaps for its own. That rotates the group, and changes neither its maximum nor the guard.
+/// it swaps for its own. That rotates the group, and changes neither its maximum nor the alarm.
 #[inline(always)]
 fn sweep<S: Simd>(simd: S, row: Row<'_>, keep: Option<&[u64]>, maxima: &mut [f32]) -> (usize, bool) {
     const SIZE: usize = GROUP * 4;
@@ -89,7 +91,7 @@ fn sweep<S: Simd>(simd: S, row: Row<'_>, keep: Option<&[u64]>, maxima: &mut [f32
     (quads * 4, !(sum.simd_lt(f32::INFINITY) & numbers).all_true())
 }
 
-/// Writes the maxima from group `start` on. Returns whether those groups need a second look.
+/// Writes the maxima from group `start` on. Returns whether those groups raise the alarm.
 fn finish<S: Simd>(simd: S, row: Row<'_>, keep: Option<&[u64]>, start: usize, maxima: &mut [f32]) -> bool {
     simd.vectorize(
         #[inline(always)]
@@ -105,7 +107,7 @@ fn finish<S: Simd>(simd: S, row: Row<'_>, keep: Option<&[u64]>, start: usize, ma
     )
 }
 
-/// Halves two vectors of partial maxima into one. Two rounds transpose as they reduce.
+/// The maxima of neighbouring lanes, `a`'s then `b`'s. Repeated, it leaves one lane for each group.
 #[inline(always)]
 fn fold<S: Simd, V: SimdBase<S>>(a: V, b: V) -> V {
     a.unzip_low(b).max(a.unzip_high(b))

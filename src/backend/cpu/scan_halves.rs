@@ -1,8 +1,9 @@
 //! The first pass over a bf16 or f16 row. It compares the values as 16-bit integers, twice as many to a
 //! vector as floats would be, and widens only the maxima.
 //!
-//! The key of a value is its bits, with all but the sign inverted if it is negative. Keys are in the order
-//! of their values, and those of NaN lie outside the two infinities.
+//! Here the *key* of a value is its bits, with all but the sign inverted if it is negative. As signed
+//! integers, keys sort as their values do, and NaN lies outside the two infinities: the least and greatest
+//! key show any NaN or +inf.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16};

@@ -8,7 +8,7 @@ use super::view::View;
 use crate::base::TokenId;
 use crate::base::arith::key::{Key, level, value_at};
 
-/// Rounds of [`Scanned::bound`] that halve a range of values. Later ones halve the levels, in at most 32 more.
+/// Rounds of [`Scanned::bound`] that bisect by value. Later ones bisect by [`level`], in at most 32 more.
 const VALUE_ROUNDS: u32 = 10;
 
 #[derive(Clone, Copy)]
@@ -19,11 +19,11 @@ pub(super) struct Scanned<'a, S: Simd> {
     pub maxima: &'a [[f32; GROUP]],
     /// The maximum of the row, with -0 as +0.
     pub max: f32,
-    /// A value that at least 64 groups reach, and in most rows a few hundred.
+    /// The first guess of `bound`: a value that at least 64 groups reach, and in most rows a few hundred.
     common: f32,
 }
 
-/// The groups whose maximum reaches a value, in order.
+/// The groups whose maximum is at least `floor`, in order.
 pub(super) struct Reaching<'a, S: Simd> {
     simd: S,
     maxima: &'a [[f32; GROUP]],
@@ -60,7 +60,7 @@ impl<S: Simd> Iterator for Reaching<'_, S> {
     }
 }
 
-/// A bit for each token of group `index` that `cut` keeps.
+/// A bit for each token of group `index` that `cut` keeps: those above its value, and ties up to its id.
 #[inline(always)]
 pub(super) fn kept_bits<S: Simd>(group: Group<S>, index: usize, cut: Key) -> u64 {
     let (last_group, last_lane) = (cut.id() as usize / GROUP, cut.id() as usize % GROUP);
@@ -205,8 +205,8 @@ impl<'a, S: Simd> Scanned<'a, S> {
         )
     }
 
-    /// A value, no lower than `floor`, that at least `k` groups reach, and not many more. It is
-    /// `floor` if fewer reach that. At least `k` tokens then reach it too.
+    /// Bisects for a value that at least `k` maxima reach, and not many more, or returns `floor` if fewer
+    /// reach that. If the best `k` maxima are exact, at least `k` tokens reach it too.
     pub fn bound(&self, k: usize, floor: f32) -> f32 {
         self.simd.vectorize(
             #[inline(always)]

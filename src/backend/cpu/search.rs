@@ -1,4 +1,10 @@
-//! Finds a cut that no shortlist holds, by passes over the row that a sample of it guides.
+//! Finds the cut of top-k or top-p when no [shortlist](super::select) holds it.
+//!
+//! This is a quickselect that moves no data. A *band* of values is known to hold the cut. Each round picks a
+//! pivot in it, counts or weighs the tokens above the pivot in passes over the row, and keeps the side with
+//! the cut, until the band's tokens fit on a list. Top-p first tries a shortcut,
+//! [`Selector::correct_a_guess`]. Pivots come from a sample of the row, but every decision rests on exact
+//! counts and weights, so a bad sample costs only time.
 
 use fearless_simd::Simd;
 
@@ -11,7 +17,7 @@ use crate::base::arith::weight::Softmax;
 /// Rounds of a quickselect that trust the sample. Later ones bisect, so no row takes over 32 more.
 const GUESSED_ROUNDS: usize = 6;
 
-/// The levels, both included, between which a cut lies.
+/// The [`level`]s, both included, between which a cut lies.
 struct Band {
     low: u32,
     high: u32,
@@ -55,8 +61,9 @@ impl Selector {
         })
     }
 
-    /// Weighs the row once, from where the sample puts the cut, and makes up the difference from a list of
-    /// the tokens to one side. Gives up if the cut is not among them.
+    /// Guesses the cut from the sample, and weighs what the guess keeps. Then it lists the tokens just below
+    /// the guess if that was too little, or just above if not, and finds the cut among them. Gives up if it
+    /// is not there.
     fn correct_a_guess<S: Simd>(
         &mut self,
         row: &Scanned<'_, S>,
@@ -76,13 +83,13 @@ impl Selector {
         let weighed = row.weigh(softmax, guessed, &mut self.sums);
         let is_short = weighed < need;
 
-        // The samples that the difference should span, and over two standard deviations more.
+        // The samples that the difference should cover, and over two standard deviations more.
         let tokens = (weighed.abs_diff(need) / softmax.weight(guessed.value()).max(1)).min(width as u64);
-        let span = tokens as usize * SAMPLES / width;
-        let span = span + span / 4 + 2 * span.isqrt() + 4;
+        let extent = tokens as usize * SAMPLES / width;
+        let extent = extent + extent / 4 + 2 * extent.isqrt() + 4;
         let (low, high) = match is_short {
-            true => (ties.start.checked_sub(span).map_or(band.low, |index| inside[index]), pivot - 1),
-            false => (pivot, inside.get(ties.start + span).copied().unwrap_or(band.high)),
+            true => (ties.start.checked_sub(extent).map_or(band.low, |index| inside[index]), pivot - 1),
+            false => (pivot, inside.get(ties.start + extent).copied().unwrap_or(band.high)),
         };
         if !row.gather(Key::floor(value_at(low)), value_at(high), SHORTLIST, &mut self.list) {
             return None;
@@ -108,7 +115,7 @@ impl Selector {
         Some((cut, if is_short { weighed + moved } else { weighed - moved }))
     }
 
-    /// Shrinks the band, one pass of the row at a time, until it is one tie or fits on the list.
+    /// Shrinks the band until the cut is among the pivot's ties, or the band fits on the list.
     fn quickselect<S: Simd>(&mut self, row: &Scanned<'_, S>, goal: Goal, need: u64, mut band: Band) -> Key {
         let mut round = 0;
         while band.through.0 - band.above.0 > SHORTLIST {

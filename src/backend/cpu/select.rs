@@ -1,7 +1,10 @@
-//! Finds the cut of top-k or top-p.
+//! Top-k and top-p. Both keep a prefix of the ranked tokens, and this finds its [cut](Key) without a sort.
 //!
-//! Nearly always a shortlist of the best tokens holds the answer. When it would overflow (flat or
-//! clustered rows) or fall short, an exact [search](super::search) narrows the row down instead.
+//! If k groups have a maximum that *reaches* (is at least) some value, then k tokens reach it too. So the
+//! maxima alone give a bound, and the tokens that reach it make a *shortlist* that holds the top k. For a
+//! large k, the bound is guessed from a sample of the row. Top-p tries a small shortlist, then a larger. A
+//! shortlist is itself a ranked prefix, so a cut found in it is exact. If it would overflow (flat or
+//! clustered rows) or falls short, [`search`](super::search) takes over.
 
 use fearless_simd::Simd;
 
@@ -19,7 +22,7 @@ pub(super) const SAMPLES: usize = 1024;
 /// The shortlists that top-p tries. Real rows need a handful of tokens; at a high temperature, hundreds.
 pub(super) const NUCLEUS_SIZES: [usize; 2] = [24, 512];
 
-/// What the ranked prefix must hold.
+/// What a token is *worth* toward the `need` of a prefix: 1 for top-k, its weight for top-p.
 #[derive(Clone, Copy)]
 pub(super) enum Goal {
     Count,
@@ -45,7 +48,7 @@ pub(super) struct Kept {
 }
 
 pub(super) struct Selector {
-    /// In id order.
+    /// The shortlist, in id order.
     pub list: Vec<Key>,
     /// The weight of each group, from the last pass that weighed the row.
     pub sums: Vec<u64>,
@@ -94,8 +97,8 @@ impl Selector {
         Kept { cut, listed: false }
     }
 
-    /// The shortest ranked prefix of `kept`, which weighs `total`, that weighs at least `need`, and
-    /// its [weight](Self::weigh).
+    /// The shortest ranked prefix of `kept` that weighs at least `need` of its `total`, and that prefix's
+    /// weight.
     pub fn top_p<S: Simd>(
         &mut self,
         row: &Scanned<'_, S>,
@@ -164,7 +167,7 @@ impl Selector {
         fits.then_some(bound)
     }
 
-    /// Takes the levels of tokens from all over the row, scattered so that no period fools it.
+    /// Fills `samples` with the [`level`]s of tokens from all over the row, jittered against periodic rows.
     pub fn sample<S: Simd>(&mut self, row: &Scanned<'_, S>) {
         let width = row.view.row.len() as u64;
         self.samples.clear();
@@ -192,7 +195,8 @@ impl Selector {
         self.list.truncate(kept);
     }
 
-    /// The last key of the shortest ranked prefix of the list that is worth `need`.
+    /// The last key of the shortest ranked prefix of the list that is worth `need`. For weights, it splits
+    /// the keys at their median and goes on in the half where the running sum reaches `need`.
     pub fn cut_in_list<S: Simd>(&mut self, simd: S, goal: Goal, mut need: u64) -> Key {
         self.ranked.clone_from(&self.list);
         let mut keys = &mut self.ranked[..];

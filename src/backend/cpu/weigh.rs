@@ -1,4 +1,7 @@
-//! The exponential over a row: integer weights summed by group, and the draw that walks those sums.
+//! Sums a row's [weights](crate::base::arith::weight) with vectors, and draws from them.
+//!
+//! Each group's sum is kept. A draw walks those sums to the group that holds its point, and weighs only that
+//! group again, token by token.
 
 use std::ops::Range;
 
@@ -18,7 +21,7 @@ const ONES: f32 = (1 << 23) as f32;
 const SIGNED_ONES: f32 = (3 << 22) as f32;
 /// A float from 2^43 to 2^44 counts multiples of 2^20 in its low bits.
 const MEGAS: f32 = (1u64 << 43) as f32;
-/// Tokens this many powers of two below the best weigh less than [`ONES`].
+/// A token under `2^LIGHT` times as likely as the best weighs less than [`ONES`].
 const LIGHT: f32 = -17.25;
 
 impl<S: Simd> Scanned<'_, S> {
@@ -35,7 +38,7 @@ impl<S: Simd> Scanned<'_, S> {
             #[inline(always)]
             || {
                 let light = LIGHT / softmax.temperature.scale;
-                // One step down, so that rounding cannot hide a token of some weight.
+                // One float lower, so that rounding cannot hide a token of some weight.
                 let weightless = (softmax.max + softmax.temperature.reach).next_down();
                 let mut total = 0;
                 for index in self.reaching(maxima.start.max(weightless).max(f32::MIN)).below(maxima.end) {
@@ -52,7 +55,7 @@ impl<S: Simd> Scanned<'_, S> {
         )
     }
 
-    /// No less than the weight of all groups whose maximum is under `floor`, which must be [`LIGHT`].
+    /// An upper bound on the weight of the groups whose maximum is under `floor`, itself under [`LIGHT`].
     pub fn most_weight_below(&self, softmax: Softmax, floor: f32) -> u64 {
         self.simd.vectorize(
             #[inline(always)]
@@ -107,8 +110,9 @@ fn cut_group<S: Simd>(simd: S, group: Group<S>, index: usize, cut: Key) -> Group
 
 /// The sum of [`Softmax::weight`] over a group, by the same operations.
 ///
-/// Vectors cannot convert to 64-bit integers quickly, so a weight is rounded by adding a float whose
-/// low bits then count it. A heavy weight is first split, exactly, at 2^20.
+/// Vectors cannot convert to 64-bit integers quickly. Adding [`ONES`] to a weight instead rounds it to an
+/// integer, which the low bits of the sum then hold, and those bits are summed. A weight too great for that
+/// is first split, exactly, into multiples of 2^20 and a remainder.
 #[inline(always)]
 fn weigh_group<S: Simd>(simd: S, group: Group<S>, softmax: Softmax, is_light: bool) -> u64 {
     let (scale, reach) = (softmax.temperature.scale, softmax.temperature.reach);

@@ -4,7 +4,7 @@ use crate::base::TokenId;
 
 const ZERO: u32 = 1 << 31;
 
-/// Numbers the floats in ascending order without gaps. Both zeros get the same number.
+/// A float's *level*: its number among all floats in ascending order, without gaps. Both zeros share one.
 #[inline(always)]
 pub(crate) const fn level(value: f32) -> u32 {
     let bits = value.to_bits();
@@ -17,8 +17,8 @@ pub(crate) const fn value_at(level: u32) -> f32 {
     f32::from_bits(if level >= ZERO { level - ZERO } else { (ZERO - level) | ZERO })
 }
 
-/// A value and its id in one integer. The greater key ranks first, and no two tokens share one, so
-/// every filter comes down to a cut: the least key that is kept.
+/// A token's logit and id in one integer. The greater key ranks first, and no two tokens share one. Every
+/// filter keeps a prefix of the ranking, so it comes down to a *cut*: the least key that is kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Key(u64);
 

@@ -1,4 +1,4 @@
-//! The natural logarithm, without the platform's maths library.
+//! The natural logarithm, as `e ln 2 + ln m` for `x = m 2^e`. Platforms' own differ in their last bits.
 
 use std::f32::consts::{LN_2, SQRT_2};
 

@@ -1,4 +1,5 @@
-//! The random word of a draw: Philox4x32-10, a pure function of where in which request it falls.
+//! The 64 random bits of a draw, from Philox4x32-10. This generator keeps no state: it scrambles the token's
+//! position and the child index under the seed, so batching, pauses and rollbacks cannot change a draw.
 
 fn philox(mut counter: [u32; 4], mut key: [u32; 2]) -> [u32; 4] {
     for _ in 0..10 {

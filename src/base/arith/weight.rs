@@ -1,4 +1,8 @@
-//! Integer softmax weights. Their sums do not depend on the order of addition.
+//! Softmax in integers, so that threads, vector lanes and the GPU may sum in any order and still agree.
+//!
+//! A token's *weight* is its unnormalised probability as an integer, scaled so that the best token weighs
+//! 2^40. The exponent, in base 2, is split into an integer, which goes straight into a float's exponent
+//! field, and a fraction, which goes through a fixed polynomial. Every backend does these same operations.
 
 use super::log::ln;
 
