@@ -80,7 +80,7 @@ macro_rules! stats {
 
 stats! {
     counts {
-        /// Steps that had work of requests.
+        /// Steps that did work for a request, and not only for the canary.
         steps,
         /// Rows of logits that were judged.
         rows,
@@ -90,8 +90,8 @@ stats! {
         inf_rows,
         /// NaN logits in those rows.
         nan_logits,
-        /// Results of a device, each for one request or scored row, that were missing or that the host
-        /// refuted. Under the runner, a step that fails with a device error counts as one.
+        /// Device results, each for one request or scored row, that were missing or failed the host's checks.
+        /// Under the runner, a step that fails with a device error counts as one.
         device_faults,
         /// Requests that met a corrupt row, each counted once.
         corrupted_requests,

@@ -1,4 +1,4 @@
-//! The blocks of the KV cache, counted by reference so that forks can share their prompt.
+//! The blocks of the KV cache, counted by reference so that a request's sequences can share its prompt.
 
 use crate::running::model::KvLayout;
 

@@ -46,7 +46,7 @@ impl EngineConfig {
     settings! {
         /// Sequences that run at once. Default: 16.
         max_batch, with_max_batch: usize;
-        /// Tokens in one forward pass; a longer prompt is prefilled in chunks. Default: 512.
+        /// Tokens in one step; a longer prompt is prefilled in chunks. Default: 512.
         max_batch_tokens, with_max_batch_tokens: usize;
         /// The size of the KV cache, rounded up to whole blocks. When it runs out, the newest
         /// sequences are paused and later recomputed. Default: 16,384.

@@ -90,7 +90,9 @@ impl Constraint {
         Self { grammar, accepted: 0, deferred: None }
     }
 
-    /// Catches up with the output and fills the masks, walking through the drafts and back.
+    /// Fills the mask of each row of a span. The row after a draft needs the grammar's state after that
+    /// draft, so the grammar catches up with the output, accepts the drafts one by one, and is then rolled
+    /// back.
     pub fn fill(&mut self, mut request: MaskRequest<'_>) -> Result<(), BoxError> {
         self.deferred = None;
         contained(|| {

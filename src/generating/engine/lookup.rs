@@ -1,4 +1,6 @@
-//! Prompt-lookup drafting: guess that the history goes on as it did the last time it ended this way.
+//! Prompt-lookup drafting: find where the history's last few tokens occurred before, and guess that what
+//! followed then follows now. The sampler accepts a draft only if it draws that very token, so no guess
+//! changes the output.
 
 use std::collections::HashMap;
 

@@ -88,7 +88,7 @@ struct Open {
     submitted: Instant,
     has_token: bool,
     corrupted: bool,
-    /// How many of the best tokens to keep for each of these.
+    /// How many of the best tokens each of `prompt_logprobs` lists.
     prompt_top: usize,
     prompt_logprobs: Vec<Logprobs>,
     finished: BTreeMap<usize, Choice>,

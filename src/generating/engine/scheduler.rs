@@ -1,5 +1,8 @@
-//! Continuous batching: first come, first served, with chunked prefill. When the KV cache runs out,
-//! the newest sequences are paused, and recomputed later.
+//! Continuous batching: first come, first served, with chunked prefill.
+//!
+//! Each step has a budget of tokens. Running sequences take from it first, oldest first, and then waiting
+//! ones are *seated*: given a sampler slot and KV blocks. When blocks run out, the newest sequences are
+//! *paused* (preempted): they lose their seat but keep their history, and are prefilled again later.
 
 use std::collections::BTreeMap;
 
@@ -21,21 +24,20 @@ pub(super) struct Scheduler {
     waiting: BTreeMap<SequenceId, RequestState>,
     pub blocks: Blocks,
     drafts: Vec<TokenId>,
-    /// The slots of removed sequences that the sampler could not take back, as its stream was being captured.
+    /// Slots of removed sequences that could not be freed yet, as a CUDA graph was being captured.
     orphans: Vec<Slot>,
 }
 
-/// One chunk of a step.
+/// One sequence's [`Chunk`] of a step, as remembered until the step is read.
 pub(super) struct Planned {
     pub id: SequenceId,
     pub slot: Slot,
-    /// Rows of logits: none in mid-prefill.
+    /// The rows of its span: none in mid-prefill.
     pub rows: usize,
     /// The position after the chunk, drafts aside.
     pub end: usize,
 }
 
-/// A step that is being put together.
 struct StepBuilder<'a> {
     schedule: &'a mut Schedule,
     planned: &'a mut Vec<Planned>,
@@ -160,7 +162,7 @@ impl Scheduler {
         if self.running.len() == self.config.max_batch() || sampler.free_slots() == 0 {
             return Ok(None);
         }
-        // A fork shares the full blocks of a sibling's prompt, once those are written. It runs the
+        // A request's sequences share the full blocks of its prompt, once one has written them. Each runs the
         // rest itself, which gives it the logits of the last position and needs no copy of a block.
         let block_size = self.config.block_size();
         let shareable = (state.prompt().len() - 1) / block_size;

@@ -6,7 +6,7 @@ use super::lookup::Lookup;
 use super::stream::Stream;
 use crate::sampling::sampler::Slot;
 
-/// Orders sequences by age: the older has the right of way.
+/// Orders sequences by age: the older is scheduled first and paused last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct SequenceId {
     pub request: RequestId,

@@ -1,4 +1,7 @@
-//! One turn of the engine: queue a step, then read a step's results into the requests.
+//! The engine's loop: queue a step on the runner, then read a step's results into the requests.
+//!
+//! Without overlap these are the same step. With it, the step that is read is the one before, so the device
+//! works while the host reads. If that ends a sequence, its results from the step already queued are dropped.
 
 use std::time::Duration;
 
@@ -97,10 +100,10 @@ impl<M: Model> Engine<M> {
         if output.row_stats.canaries_passed > 0
             && let Ok(counters) = self.counters()
         {
-            // On the canary's cadence, since a read waits for the device.
+            // Only as often as the canary, since reading the counters waits for the device.
             counters.publish();
         }
-        // Every failure first, so that a failing step emits nothing for the siblings either.
+        // Failures come before any output, so that no sequence of a failed request streams from this step.
         for (chunk, output) in planned.iter().zip(output.requests()) {
             if let Err(error) = self.take_in(chunk, output) {
                 self.fail_sequence(chunk.id, error);
@@ -116,7 +119,7 @@ impl<M: Model> Engine<M> {
         }
     }
 
-    /// Tokens of a sequence that has ended in the meantime are discarded.
+    /// Applies the result of a chunk to its sequence, unless that has ended in the meantime.
     fn take_in(&mut self, chunk: &Planned, output: &RequestOutput) -> Result<(), RequestError> {
         let Some(sequence) = self.scheduler.sequences.get_mut(&chunk.id) else { return Ok(()) };
         sequence.rows_in_flight -= chunk.rows;

@@ -1,4 +1,7 @@
 //! The output of one sequence: stop strings, and what may be streamed when.
+//!
+//! What has been streamed cannot be taken back. So text that may be the start of a stop is held back until
+//! later tokens settle it, and so are trailing copies of a guarded id, which may grow into a degenerate run.
 
 use super::{Choice, Delta, Request, RequestError, RequestId};
 use crate::backend::logprobs::Logprobs;

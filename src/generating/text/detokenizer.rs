@@ -34,6 +34,7 @@ pub struct Detokenizer {
     bytes: Vec<u8>,
     /// The length of `bytes` before any token, and after each.
     ends: Vec<usize>,
+    /// How much of `bytes` has been given out.
     read: usize,
     /// Whether any text, the prompt's included, has gone by.
     begun: bool,
@@ -107,9 +108,10 @@ impl Detokenizer {
         self.stopped
     }
 
-    /// Adds the token at which a token-level rule stopped the request, where `matched` tokens made
-    /// the match: 1 for EOS or a stop token, or a stop word's length. Their text counts as a stop string,
-    /// so keep it from a stream with [`read_holding`](Self::read_holding). Then [`finish`](Self::finish).
+    /// Adds the token at which a token-level rule stopped the request, where `matched` tokens made the match:
+    /// 1 for EOS or a stop token, or a stop word's length. Their text is cut like a stop string's, unless it
+    /// has been read: hold it back with [`read_holding`](Self::read_holding). Call [`finish`](Self::finish)
+    /// next.
     pub fn push_stop_token(&mut self, token: TokenId, matched: usize) {
         if self.stopped.is_some() {
             return;

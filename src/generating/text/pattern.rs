@@ -1,10 +1,11 @@
-//! Finds one pattern in a stream, in amortised constant time for each item (Knuth-Morris-Pratt).
+//! Finds one pattern in a stream, in amortised constant time for each item (Knuth-Morris-Pratt). The state is
+//! the longest prefix of the pattern that the stream ends in. A mismatch falls back to the next shorter one.
 
 use std::sync::Arc;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Pattern<T> {
-    /// Each item, and the longest proper prefix that also ends at it.
+    /// Each item, and the length of the longest proper prefix that also ends at it.
     items: Arc<[(T, usize)]>,
     matched: usize,
 }

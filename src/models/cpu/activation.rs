@@ -1,12 +1,12 @@
-//! Activations, whose memory serves operation after operation. Fresh memory would have to be faulted
-//! in and cleared by one thread while the others wait.
+//! Activations, whose buffers are recycled from one operation to the next. Fresh memory would have to be
+//! faulted in and cleared by one thread while the others wait.
 
 use std::sync::Arc;
 
 use candle_core::Result;
 use parking_lot::Mutex;
 
-/// A buffer, after the width that it last had.
+/// The row width that a buffer last had, and the buffer.
 type Spare = (usize, Vec<f32>);
 
 /// The buffers that no activation holds.

@@ -1,9 +1,9 @@
 //! Causal attention over the paged cache. A job is one token and the query heads of one KV head,
 //! and it reads keys and values only from the cache, so prefill and decode are the same arithmetic.
 //!
-//! A score is one chain over dimensions, and an output one chain over positions. Lanes of a key page
-//! that are not the token's to see are computed and dropped, and their values are never read:
-//! nothing is masked by a multiplication, which would let a stale NaN through.
+//! Both products run on the [`tile`] kernel: a score sums over dimensions in order, and an output over
+//! positions. A page may also hold positions that the token must not see. Their scores are computed and
+//! dropped, and their values never read: masking by a multiplication would let a stale NaN through.
 
 use candle_core::Result;
 use fearless_simd::prelude::*;

@@ -1,5 +1,8 @@
-//! `x * weightᵀ + bias`. A job is a band of tokens times a run of strips: it reads each strip from
-//! memory once, widens it in registers, and owns the part of the output that it writes.
+//! `x * weightᵀ + bias`, as a blocked matrix product.
+//!
+//! Weights are stored in *strips* of 32 outputs, and tokens are taken in *bands* of 48. One thread's job is a
+//! band times a run of consecutive strips. It reads each strip from memory once, widens it in registers, and
+//! multiplies it by the band a few rows (a *tile*) at a time. No two jobs write the same output.
 
 use candle_core::{DType, Result, Tensor, bail};
 use fearless_simd::prelude::*;
@@ -13,7 +16,7 @@ use crate::base::simd::{dispatch, is_wide, prefetch};
 
 /// Tokens in a band, whose activations should stay in the L2 cache while the strips pass.
 const BAND: usize = 48;
-/// The most weights in a job. Long runs keep reads sequential; short ones keep threads level.
+/// The most weights in a job. Long runs keep reads sequential; short ones keep threads evenly loaded.
 const JOB_WEIGHTS: usize = 1 << 19;
 /// The most rows in a tile, which only AVX-512 has the registers for.
 const WIDE_ROWS: usize = 8;
@@ -66,7 +69,7 @@ impl Cpu {
     }
 }
 
-/// A strip, as one tile of rows meets it.
+/// One tile's pass over a strip.
 #[derive(Clone, Copy)]
 struct Pass<'a, W> {
     strip: &'a [Line<W>],

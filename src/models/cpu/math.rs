@@ -7,6 +7,7 @@ use fearless_simd::{f32x8, f32x16, u32x16};
 use crate::base::simd::fma;
 
 /// `e^x` for `x <= 0`, to about one unit in the last place, and zero where it would be subnormal.
+/// With `x = n ln 2 + r`, the integer `n` goes into the exponent field, and `e^r` is a Taylor series.
 #[inline(always)]
 pub(super) fn exp<S: Simd>(simd: S, x: f32x16<S>) -> f32x16<S> {
     /// Adding it rounds to an integer, and leaves that plus the exponent bias in the lowest bits.

@@ -1,4 +1,4 @@
-//! Weight matrices, repacked into strips as they are read.
+//! Weight matrices, repacked as they are read into the strips that [`linear`](super::linear) multiplies.
 
 use std::io::Read;
 use std::ops::Range;

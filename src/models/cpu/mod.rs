@@ -31,7 +31,7 @@ pub(super) struct Cpu {
     pool: Pool,
     matrices: Matrices,
     spares: Spares,
-    /// The last pass's result, while it is lent.
+    /// The last step's logits, while the caller borrows them.
     logits: Option<Activation>,
 }
 

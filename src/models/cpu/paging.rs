@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::tile::PANEL;
 use crate::running::model::{Batch, KvLayout};
 
-/// Consecutive positions of a sequence that lie side by side in one page.
+/// Consecutive positions of a sequence that lie side by side in one [page](super::kv_cache).
 #[derive(Clone, Copy)]
 pub(super) struct Run {
     pub position: usize,

@@ -1,14 +1,14 @@
 //! The one matrix kernel: a few rows of activations times a few panels of [`PANEL`] outputs.
 //!
-//! A panel is stored input by input, so a vector lane is one output and no sum crosses lanes. Each
-//! output is a single chain of fused multiply-adds in input order, whatever the tile's shape.
+//! A *panel* is the weights of 16 outputs, stored input by input, so a vector lane is one output and no sum
+//! crosses lanes. Each output is a single *chain* of fused multiply-adds in input order, whatever the tile's
+//! shape: batching cannot change its rounding.
 
 use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
 
 use crate::base::simd::fma;
 
-/// Outputs in a panel.
 pub(super) const PANEL: usize = 16;
 
 pub(super) type Sums<S, const ROWS: usize, const PANELS: usize> = [[f32x16<S>; PANELS]; ROWS];

@@ -1,4 +1,4 @@
-//! A recorded generation, and the judgement of a later scoring of it.
+//! The canary: a known-answer test for the model and its device.
 
 use crate::base::{Error, Result, TokenId, check_range};
 use crate::sampling::sampler::Score;

@@ -1,4 +1,7 @@
 //! Turns faults and canary results into a verdict, and says when the next canary is due.
+//!
+//! A fault can only bring a canary forward and make the verdict suspect. It takes two failures among three
+//! conclusive canaries in a row to make it unhealthy, so neither a client nor one glitch can stop the engine.
 
 use std::time::{Duration, Instant};
 
@@ -100,7 +103,7 @@ impl HealthMonitor {
             .then(|| self.demanded_in().map_or(periodic, |wait| wait.min(periodic)))
     }
 
-    /// Whether a canary is due for another reason than its period.
+    /// Whether a canary is due now because of a fault or a demand, rather than its period.
     pub(crate) fn is_canary_urgent(&self) -> bool {
         !matches!(self.health, Health::Unhealthy(_)) && self.demanded_in() == Some(Duration::ZERO)
     }
