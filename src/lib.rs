@@ -73,9 +73,9 @@ pub use rules::degenerate::DegenerateTokens;
 #[cfg(feature = "serde")]
 pub use rules::degenerate::{ConfigFields, DegenerateRegistry};
 pub use rules::end::{End, Fault, Finish};
-#[cfg(feature = "serde")]
-pub use rules::params::generation_config::GenerationConfig;
 pub use rules::params::{LogprobsMode, RepetitionDetection, SamplingParams, StopScope, StopWord};
+#[cfg(feature = "serde")]
+pub use rules::params::{ParamOverrides, generation_config::GenerationConfig};
 pub use rules::state::RequestState;
 pub use running::stats::{Latency, Stats};
 pub use running::{health, inject, model, runner};

@@ -11,3 +11,5 @@ pub(crate) mod penalties;
 pub(crate) mod request;
 pub(crate) mod state;
 mod stop_rules;
+#[cfg(feature = "serde")]
+mod stored;

@@ -43,8 +43,7 @@ pub struct Server {
     tokenizer: Option<Tokenizer>,
     api_key: Option<String>,
     metrics: Option<Box<dyn Fn() -> String + Send + Sync>>,
-    /// As JSON, where requests' own fields are laid over them.
-    default_params: serde_json::Value,
+    default_params: SamplingParams,
     max_queue: usize,
     max_body_bytes: usize,
     drain_time: Duration,
@@ -71,7 +70,7 @@ impl Server {
             tokenizer,
             api_key: None,
             metrics: None,
-            default_params: serde_json::Value::Null,
+            default_params: SamplingParams::new(),
             max_queue: 512,
             max_body_bytes: 2 << 20,
             drain_time: Duration::from_secs(20),
@@ -92,7 +91,7 @@ impl Server {
     /// `max_tokens` and `logprobs`. See [`GenerationConfig`](crate::GenerationConfig).
     #[must_use]
     pub fn with_default_params(mut self, params: &SamplingParams) -> Self {
-        self.default_params = serde_json::json!(params);
+        self.default_params = params.clone();
         self
     }
 

@@ -140,3 +140,55 @@ fn bad_usage_exits_2_with_its_cause() {
         assert!(run.stderr.contains(cause) && run.stdout.is_empty(), "{}", run.stderr);
     }
 }
+
+#[test]
+fn each_flag_means_what_its_key_means() {
+    let run = |params: Value, flags: &str| {
+        let flags = format!("{flags} --max-tokens=40");
+        let mut request = json!({"prompt_token_ids": [5, 6], "params": params});
+        request["params"]["seed"] = json!(u64::MAX - 1);
+        generate([request], &flags.split_whitespace().collect::<Vec<_>>()).exited(0).stdout
+    };
+    let plain = run(json!({}), "");
+    let only = |params: Value| {
+        let mut base = json!({"allowed_token_ids": [7, 8]});
+        base.as_object_mut().unwrap().extend(params.as_object().unwrap().clone());
+        base
+    };
+    for (params, flags) in [
+        (json!({"temperature": 0.05, "top_k": -1}), "--temperature .05 --top-k -1"),
+        (json!({"top_k": 2, "presence_penalty": -1.5}), "--top-k 2 --presence-penalty -1.5"),
+        (json!({"logprobs": 1, "logprobs_mode": "processed"}), "--logprobs 1 --logprobs-mode processed"),
+        (json!({"logit_bias": {"7": 99, "8": 99.5}}), "--logit-bias 7=-1,8:99.5 --logit-bias 7=99"),
+        (only(json!({"stop_token_ids": [9, 8]})), "--allowed-token-ids 7,8 --stop-token-ids 9,8"),
+        (
+            only(json!({"bad_words": [[7, 7], [8, 8]]})),
+            "--allowed-token-ids 7,8 --bad-words 7,7 --bad-word 8,8",
+        ),
+        (
+            only(json!({"stop_words": [[7, 8]]})),
+            "--allowed-token-ids 7 --allowed-token-ids 8 --stop-word 7,8",
+        ),
+        (
+            only(json!({"stop_words": [[7]], "ignore_eos": true})),
+            "--allowed-token-ids 7,8 --ignore-eos --stop-words 7",
+        ),
+        (
+            only(
+                json!({"repetition_detection": {"min_pattern_size": 1, "max_pattern_size": 2, "min_count": 3}}),
+            ),
+            "--allowed-token-ids 7,8 --repetition-detection 1,2,3",
+        ),
+    ] {
+        let expected = run(params, "");
+        assert_ne!(expected, plain, "{flags}");
+        assert_eq!(run(json!({}), flags), expected, "{flags}");
+    }
+    let help = logitguard(&["generate", "--help"], "").exited(0).stdout;
+    for (key, _) in logitguard::SamplingParams::keys() {
+        assert!(help.contains(&format!("--{}", key.replace('_', "-"))), "{key}");
+    }
+    for (flag, cause) in [("--top-p=nan", "--top-p"), ("--top-k=few", "top_k"), ("--seed=-1", "seed")] {
+        assert!(generate(requests(1), &[flag]).exited(2).stderr.contains(cause), "{flag}");
+    }
+}

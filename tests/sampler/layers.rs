@@ -1,28 +1,24 @@
-//! Each layer of docs/architecture.md imports only from itself and from below.
+//! Each folder of src is a layer, and imports only from itself and from those below it.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// The top-level modules, from the bottom up. The binary sees only the public API, so it needs no entry.
-const LAYERS: &[&[&str]] = &[
-    &["end", "error", "limits", "settings", "unique"],
-    &["arith", "pool", "simd"],
-    &["config", "degenerate", "params", "request"],
-    // `Logits` and `cuda` name each other: rows may be in device memory, and a stream uploads host rows.
-    &["counters", "cuda", "incident", "logits", "logprobs", "picks"],
-    &["backend"],
-    &["candle_0_11", "recorder", "sampler", "topk"],
-    &["health", "model", "stats"],
-    &["inject", "runner"],
-    &["text"],
-    &["engine"],
-    &["baseline", "models", "wire"],
-    &["serve"],
-];
-
-fn layer(module: &str) -> Option<usize> {
-    LAYERS.iter().position(|modules| modules.contains(&module))
+/// Each folder's number, from the `// Layer N` that opens its mod.rs. The binary sees only the public API.
+fn layers(src: &Path) -> BTreeMap<String, u32> {
+    let names = fs::read_dir(src).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let number = |name: &str| {
+        let source = fs::read_to_string(src.join(name).join("mod.rs")).ok()?;
+        source.lines().next()?.strip_prefix("// Layer ")?.parse().ok()
+    };
+    names
+        .filter(|name| name != "bin" && name != "lib.rs")
+        .map(|name| {
+            let number =
+                number(&name).unwrap_or_else(|| panic!("src/{name}/mod.rs must open with `// Layer N`"));
+            (name, number)
+        })
+        .collect()
 }
 
 /// Words and single marks, without comments: docs may link upward.
@@ -66,27 +62,6 @@ fn root_names(source: &str, depth: usize) -> Vec<&str> {
     paths.filter_map(|(at, root)| tokens[at..].strip_prefix(&root[..])).flat_map(heads).collect()
 }
 
-/// The module behind each name that lib.rs exports again.
-fn homes(lib: &str) -> BTreeMap<&str, &str> {
-    let tokens = tokens(lib);
-    let mut homes = BTreeMap::new();
-    for at in 0..tokens.len() {
-        if let ["pub", "use", module, ":", ":", path @ ..] = &tokens[at..] {
-            homes.extend(heads(path).into_iter().map(|name| (name, *module)));
-        }
-    }
-    homes
-}
-
-/// The modules above its own that the file at `path`, within src/, imports from.
-fn upward<'a>(path: &Path, source: &'a str, homes: &BTreeMap<&str, &'a str>) -> Vec<&'a str> {
-    let path = path.with_extension("");
-    let modules: Vec<_> = path.iter().map(|it| it.to_str().unwrap()).filter(|&it| it != "mod").collect();
-    let own = layer(modules[0]).unwrap_or_else(|| panic!("`{}` needs a place in LAYERS", modules[0]));
-    let imported = root_names(source, modules.len()).into_iter();
-    imported.map(|name| *homes.get(name).unwrap_or(&name)).filter(|&it| layer(it) > Some(own)).collect()
-}
-
 fn rust_files(path: PathBuf) -> Vec<PathBuf> {
     match fs::read_dir(&path) {
         Ok(entries) => entries.flat_map(|entry| rust_files(entry.unwrap().path())).collect(),
@@ -94,31 +69,52 @@ fn rust_files(path: PathBuf) -> Vec<PathBuf> {
     }
 }
 
-const LIB: &str = include_str!("../../src/lib.rs");
-
-#[test]
-fn no_import_points_up_a_layer() {
-    let src = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    let (files, homes) = (rust_files(src.clone()), homes(LIB));
-    assert!(files.len() > LAYERS.len(), "no sources in {}", src.display());
-    for file in files {
-        let path = file.strip_prefix(&src).unwrap();
-        if !path.starts_with("bin") && path != Path::new("lib.rs") {
-            let source = fs::read_to_string(&file).unwrap();
-            assert_eq!(upward(path, &source, &homes), [""; 0], "{} imports from above", path.display());
+/// Each import of a folder that is not lower, or of a name that lib.rs exports again, as `FILE: NAME`.
+fn wrong_imports(src: &Path) -> Vec<String> {
+    let (layers, mut found) = (layers(src), Vec::new());
+    for (own, number) in &layers {
+        for file in rust_files(src.join(own)) {
+            let (path, source) = (file.strip_prefix(src).unwrap(), fs::read_to_string(&file).unwrap());
+            let depth = path.iter().filter(|&part| part != "mod.rs").count();
+            let is_wrong = |&name: &&str| name != own && layers.get(name).is_none_or(|other| other >= number);
+            let wrong = root_names(&source, depth).into_iter().filter(is_wrong);
+            found.extend(wrong.map(|name| format!("{}: {name}", path.display())));
         }
     }
+    found
+}
+
+fn src() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("src")
 }
 
 #[test]
-fn an_upward_import_is_found_however_it_is_written() {
+fn no_import_points_up_a_layer_or_goes_through_the_root() {
+    assert!((2..=14).contains(&layers(&src()).len()), "src must stay a short listing");
+    assert_eq!(wrong_imports(&src()), [""; 0]);
+}
+
+#[test]
+fn a_planted_import_is_found_however_it_is_written() {
     for (path, source, found) in [
-        ("backend/cpu/scan.rs", "use crate::engine::Engine;", &["engine"][..]),
-        ("backend/mod.rs", "use crate::{\n Error,\n cuda::{Stream, text},\n Slot,\n};", &["sampler"]),
-        ("request/stop.rs", "fn f(_: super::super::Stats) {}", &["stats"]),
-        ("pool.rs", "use super::runner;", &["runner"]),
-        ("request/stop.rs", "/// [`crate::Sampler`]\nuse super::text;", &[]),
+        ("backend/cpu/scan.rs", "use crate::generating::engine::Engine;", Some("generating")),
+        (
+            "backend/new.rs",
+            "use crate::{\n base::Error,\n cuda::{Stream, text},\n running::X,\n};",
+            Some("running"),
+        ),
+        ("rules/new.rs", "fn f(_: super::super::running::Stats) {}", Some("running")),
+        ("wire/new.rs", "use crate::models::Llama;", Some("models")),
+        ("serve/new.rs", "use crate::Error;", Some("Error")),
+        ("serve/new.rs", "use crate::*;", Some("*")),
+        ("rules/new.rs", "/// [`crate::Sampler`]\nuse super::text;\nuse crate::base::Error;", None),
     ] {
-        assert_eq!(upward(Path::new(path), source, &homes(LIB)), found, "{source}");
+        let copy = tempfile::tempdir().unwrap();
+        for (name, number) in layers(&src()) {
+            fs::create_dir_all(copy.path().join(&name).join("cpu")).unwrap();
+            fs::write(copy.path().join(name).join("mod.rs"), format!("// Layer {number}")).unwrap();
+        }
+        fs::write(copy.path().join(path), source).unwrap();
+        assert_eq!(wrong_imports(copy.path()), Vec::from_iter(found.map(|name| format!("{path}: {name}"))));
     }
 }

@@ -82,19 +82,56 @@ fn stored_bytes_open_whole_and_resume_to_their_pinned_tokens() {
     assert_whole_and_resumes(&state);
 }
 
-/// Fails when a parameter is added, which needs a new version and new files beside the old.
+#[test]
+fn what_holds_nothing_newer_is_written_as_the_first_release_wrote_it() {
+    let text = |name| std::fs::read_to_string(data_path(name)).unwrap();
+    assert_eq!(serde_json::to_string(&stored_request()).unwrap(), text("stored/request-v1.json").trim_end());
+    assert_eq!(postcard::to_stdvec(&stored_request()).unwrap(), stored_bytes());
+}
+
+#[test]
+fn bare_parameters_open_whole_and_are_written_the_same() {
+    let both = (every_parameter(), SamplingParams::new());
+    let text = std::fs::read_to_string(data_path("stored/params-v1.json")).unwrap();
+    let bytes = std::fs::read(data_path("stored/params-v1.postcard")).unwrap();
+    assert_eq!(both, serde_json::from_str(&text).unwrap());
+    assert_eq!(both, postcard::from_bytes(&bytes).unwrap());
+    assert_eq!(serde_json::to_string(&both).unwrap(), text.trim_end());
+    assert_eq!(postcard::to_stdvec(&both).unwrap(), bytes);
+}
+
+/// Bare parameters of version 2: nine absent fields, the mark with the keys, and nine more.
+fn version_2_bytes(keys: &str) -> Vec<u8> {
+    [&[0; 9][..], &[1, 2], &postcard::to_stdvec(keys).unwrap(), &[0; 9]].concat()
+}
+
+#[test]
+fn version_2_opens_in_both_encodings() {
+    let mut stored = stored_json()["v1"].take();
+    stored["params"].as_object_mut().unwrap().retain(|_, value| !value.is_null());
+    assert_whole_and_resumes(&from_value(json!({"v2": stored})).unwrap());
+
+    let params = version_2_bytes(&stored["params"].to_string());
+    assert_eq!(postcard::from_bytes::<SamplingParams>(&params).unwrap(), every_parameter());
+    let rest = &stored_bytes()[1 + postcard::to_stdvec(&every_parameter()).unwrap().len()..];
+    assert_whole_and_resumes(&postcard::from_bytes(&[&[1], &params[..], rest].concat()).unwrap());
+    // A key of a later release is refused, not dropped.
+    assert!(postcard::from_bytes::<SamplingParams>(&version_2_bytes(r#"{"later": 1}"#)).is_err());
+}
+
+/// Fails when a parameter is added, until a new stored file beside the old ones sets it.
 #[test]
 fn the_stored_request_sets_every_parameter() {
     let (stored, defaults) = (stored_json(), to_value(SamplingParams::new()).unwrap());
-    for (key, default) in defaults.as_object().unwrap() {
-        assert!(stored["v1"]["params"].get(key).is_some_and(|value| value != default), "{key}");
+    for (key, _) in SamplingParams::keys() {
+        assert!(stored["v1"]["params"].get(key).is_some_and(|value| *value != defaults[key]), "{key}");
     }
 }
 
 #[test]
 fn every_end_keeps_its_stored_name_and_number() {
     let run = Fault::DegenerateRun { token_id: 7, run_length: 20 };
-    let ends: [(End, Value, &[u8]); 10] = [
+    let ends: [(End, Value, &[u8]); 11] = [
         (End::Finish(Finish::Eos), json!({"finish": "eos"}), &[0, 0]),
         (End::Finish(Finish::StopToken(9)), json!({"finish": {"stop_token": 9}}), &[0, 1, 9]),
         (End::Finish(Finish::StopWord(9)), json!({"finish": {"stop_word": 9}}), &[0, 2, 9]),
@@ -113,21 +150,29 @@ fn every_end_keeps_its_stored_name_and_number() {
             json!({"fault": {"degenerate_run": {"token_id": 7, "run_length": 20}}}),
             &[1, 3, 7, 20],
         ),
+        (End::Fault(Fault::Device), json!({"fault": "device"}), &[1, 4]),
     ];
     for (end, text, bytes) in ends {
-        assert_eq!(
-            (from_value::<End>(text).unwrap(), postcard::from_bytes::<End>(bytes).unwrap()),
-            (end, end)
-        );
+        assert_eq!((from_value(text.clone()).unwrap(), postcard::from_bytes(bytes).unwrap()), (end, end));
+        assert_eq!((to_value(end).unwrap(), &postcard::to_stdvec(&end).unwrap()[..]), (text.clone(), bytes));
+
+        // The same inside a request, whose end comes last and takes three bytes in the stored file.
+        let (mut json, mut binary) = (stored_json(), stored_bytes());
+        json["v1"]["end"] = text;
+        binary.splice(binary.len() - 3.., bytes.iter().copied());
+        let state: RequestState = from_value(json.clone()).unwrap();
+        assert_eq!((state.end(), &postcard::from_bytes(&binary).unwrap()), (Some(end), &state));
+        assert_eq!(serde_json::to_string(&state).unwrap(), json.to_string());
+        assert_eq!(postcard::to_stdvec(&state).unwrap(), binary);
     }
 }
 
 #[test]
 fn an_unknown_version_is_refused_by_name() {
-    let error = from_value::<RequestState>(json!({"v2": stored_json()["v1"]})).unwrap_err().to_string();
-    assert!(error.contains("v2") && error.contains("v1"), "{error}");
+    let error = from_value::<RequestState>(json!({"v3": stored_json()["v1"]})).unwrap_err().to_string();
+    assert!(error.contains("v3") && error.contains("v1"), "{error}");
     let mut bytes = stored_bytes();
-    bytes[0] = 1;
+    bytes[0] = 2;
     assert!(postcard::from_bytes::<RequestState>(&bytes).is_err());
 }
 

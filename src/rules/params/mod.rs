@@ -1,69 +1,57 @@
-//! What a request asks of the sampler.
+//! What a request asks of the sampler. Each parameter is declared once, in the table below.
 
+mod checks;
+#[macro_use]
+mod declare;
 #[cfg(feature = "serde")]
 pub(crate) mod generation_config;
-mod validate;
-#[cfg(feature = "serde")]
-mod wire;
 
 use std::collections::BTreeMap;
 
-use crate::base::TokenId;
+use super::config::SamplerConfig;
+use crate::base::{Result, TokenId, check_range};
 
-/// The sampling parameters of one request, under vLLM's names. They are checked at admission.
-///
-/// ```
-/// let params = logitguard::SamplingParams::new().with_temperature(0.8).with_top_k(50).with_seed(7);
-/// assert_eq!(params.top_k(), 50);
-/// ```
-#[derive(Clone, Debug, PartialEq)]
-pub struct SamplingParams {
-    temperature: f32,
-    top_k: i64,
-    top_p: f32,
-    min_p: f32,
-    seed: Option<u64>,
-    repetition_penalty: f32,
-    frequency_penalty: f32,
-    presence_penalty: f32,
-    logit_bias: BTreeMap<TokenId, f32>,
-    allowed_token_ids: Option<Vec<TokenId>>,
-    bad_words: Vec<Vec<TokenId>>,
-    logprobs: Option<usize>,
-    logprobs_mode: LogprobsMode,
-    max_tokens: Option<usize>,
-    min_tokens: usize,
-    ignore_eos: bool,
-    stop_token_ids: Vec<TokenId>,
-    stop_words: Vec<StopWord>,
-    repetition_detection: Option<RepetitionDetection>,
-}
-
-/// Temperature 1, and everything else off.
-impl Default for SamplingParams {
-    fn default() -> Self {
-        Self {
-            temperature: 1.0,
-            top_k: 0,
-            top_p: 1.0,
-            min_p: 0.0,
-            seed: None,
-            repetition_penalty: 1.0,
-            frequency_penalty: 0.0,
-            presence_penalty: 0.0,
-            logit_bias: BTreeMap::new(),
-            allowed_token_ids: None,
-            bad_words: Vec::new(),
-            logprobs: None,
-            logprobs_mode: LogprobsMode::Raw,
-            max_tokens: None,
-            min_tokens: 0,
-            ignore_eos: false,
-            stop_token_ids: Vec::new(),
-            stop_words: Vec::new(),
-            repetition_detection: None,
-        }
-    }
+parameters! {
+    /// Divides the logits. Under 1e-6 the best token is taken.
+    temperature, with_temperature: f32 = 1.0, in 0.0..=1e6;
+    /// Keeps exactly this many tokens. Off at 0, -1, or the vocabulary size and above.
+    top_k, with_top_k: i64 = 0, by checks::count_or_off;
+    /// Keeps the shortest ranked prefix that holds this share of what `min_p` and `top_k` left. Off at 1.
+    top_p, with_top_p: f32 = 1.0, in 0.0..=1.0;
+    /// Keeps tokens at least this likely relative to the best. Off at 0.
+    min_p, with_min_p: f32 = 0.0, in 0.0..=1.0;
+    /// Fixes the draws. Without one, a seed is picked at random.
+    seed, with_seed from impl Into<Option<u64>>: Option<u64> = None;
+    /// Divides the positive logits, and multiplies the others, of tokens in the prompt or the
+    /// output: above 0. Off at 1.
+    repetition_penalty, with_repetition_penalty: f32 = 1.0, by checks::finite_and_positive;
+    /// Subtracted once for each copy of a token in the output.
+    frequency_penalty, with_frequency_penalty: f32 = 0.0, in -2.0..=2.0;
+    /// Subtracted once from every token in the output.
+    presence_penalty, with_presence_penalty: f32 = 0.0, in -2.0..=2.0;
+    /// Adds a number from -100 to 100 to the logits of some tokens.
+    logit_bias: BTreeMap<TokenId, f32> = BTreeMap::new(), by checks::biases;
+    /// Forbids every other token.
+    allowed_token_ids: Option<Vec<TokenId>> = None, by checks::allow_list;
+    /// Forbids token sequences.
+    bad_words: Vec<Vec<TokenId>> = Vec::new(), by checks::bad_words;
+    /// Asks for each sampled token's logprob and rank, and for this many of the best tokens.
+    logprobs, with_logprobs from impl Into<Option<usize>>: Option<usize> = None, by checks::logprob_count;
+    /// Which distribution the logprobs describe: `raw`, the default, or `processed`.
+    logprobs_mode, with_logprobs_mode: LogprobsMode = LogprobsMode::Raw;
+    /// The most tokens to generate: at least 1. Without it only the context limits the output.
+    max_tokens, with_max_tokens from impl Into<Option<usize>>: Option<usize> = None, by checks::not_zero;
+    /// Tokens to generate before anything but a fault or a length limit can end the request.
+    min_tokens, with_min_tokens: usize = 0;
+    /// Goes on past EOS, stop words and (unless the operator pins them) degenerate runs.
+    ignore_eos, with_ignore_eos: bool = false;
+    /// Ends the request at any of these tokens.
+    stop_token_ids: Vec<TokenId> = Vec::new(), by checks::stop_ids;
+    /// Ends the request at any of these token sequences.
+    stop_words: Vec<StopWord> = Vec::new(), by checks::stop_words;
+    /// Ends the request when its output loops.
+    repetition_detection, with_repetition_detection from impl Into<Option<RepetitionDetection>>:
+        Option<RepetitionDetection> = None, by checks::loop_rule;
 }
 
 impl SamplingParams {
@@ -75,40 +63,6 @@ impl SamplingParams {
     /// Always takes the best token.
     pub fn greedy() -> Self {
         Self::new().with_temperature(0.0)
-    }
-
-    settings! {
-        /// Divides the logits: from 0 to 1e6. Under 1e-6 the best token is taken.
-        temperature, with_temperature: f32;
-        /// Keeps exactly this many tokens. Off at 0, -1, or the vocabulary size and above.
-        top_k, with_top_k: i64;
-        /// Keeps the shortest ranked prefix that holds this share of what `min_p` and `top_k` left:
-        /// from 0 to 1. Off at 1.
-        top_p, with_top_p: f32;
-        /// Keeps tokens at least this likely relative to the best: from 0 to 1. Off at 0.
-        min_p, with_min_p: f32;
-        /// Fixes the draws. Without one, admission picks a seed at random.
-        seed, with_seed: Option<u64> as impl Into<Option<u64>>;
-        /// Divides the positive logits, and multiplies the others, of tokens in the prompt or the
-        /// output: above 0. Off at 1.
-        repetition_penalty, with_repetition_penalty: f32;
-        /// Subtracted once for each copy of a token in the output: from -2 to 2.
-        frequency_penalty, with_frequency_penalty: f32;
-        /// Subtracted once from every token in the output: from -2 to 2.
-        presence_penalty, with_presence_penalty: f32;
-        /// Asks for each sampled token's logprob and rank, and for this many of the best tokens.
-        logprobs, with_logprobs: Option<usize> as impl Into<Option<usize>>;
-        /// Which distribution the logprobs describe.
-        logprobs_mode, with_logprobs_mode: LogprobsMode;
-        /// The most tokens to generate: at least 1. Without it only the context limits the output.
-        max_tokens, with_max_tokens: Option<usize> as impl Into<Option<usize>>;
-        /// Tokens to generate before anything but a fault or a length limit can end the request.
-        min_tokens, with_min_tokens: usize;
-        /// Goes on past EOS, stop words and (unless the operator pins them) degenerate runs.
-        ignore_eos, with_ignore_eos: bool;
-        /// Ends the request when its output loops.
-        repetition_detection, with_repetition_detection:
-            Option<RepetitionDetection> as impl Into<Option<RepetitionDetection>>;
     }
 
     /// Adds a number from -100 to 100 to the logits of some tokens. Of two entries for one id, the
@@ -202,8 +156,8 @@ pub enum StopScope {
 /// A token sequence that ends a request.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StopWord {
-    token_ids: Vec<TokenId>,
-    scope: StopScope,
+    pub(super) token_ids: Vec<TokenId>,
+    pub(super) scope: StopScope,
 }
 
 impl StopWord {
@@ -236,9 +190,9 @@ impl StopWord {
     serde(default, deny_unknown_fields)
 )]
 pub struct RepetitionDetection {
-    max_pattern_size: usize,
-    min_pattern_size: usize,
-    min_count: usize,
+    pub(super) max_pattern_size: usize,
+    pub(super) min_pattern_size: usize,
+    pub(super) min_count: usize,
 }
 
 impl RepetitionDetection {

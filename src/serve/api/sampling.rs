@@ -1,37 +1,21 @@
 //! The parameters that all four APIs share.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::fields::{Fields, invalid, typed, unsupported};
 use super::prompt;
 use crate::base::TokenId;
 use crate::base::limits::MAX_WORDS;
 use crate::generating::engine::Request;
-use crate::rules::params::SamplingParams;
+use crate::rules::params::{ParamOverrides, SamplingParams};
 use crate::serve::Server;
 use crate::wire::Failure;
 
 /// Sequences in one HTTP request, as on OpenAI's API.
 pub(super) const MAX_SEQUENCES: usize = 128;
 
-/// Those that [`SamplingParams`] reads as they are.
-const PLAIN: [&str; 15] = [
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-    "logit_bias",
-    "allowed_token_ids",
-    "logprobs_mode",
-    "min_tokens",
-    "ignore_eos",
-    "stop_token_ids",
-    "stop_words",
-    "repetition_detection",
-];
+/// The parameters that HTTP spells in its own way. The others are read under their names, as they are.
+const SPELLED_OTHERWISE: [&str; 4] = ["seed", "bad_words", "max_tokens", "logprobs"];
 
 pub(super) struct Sampling {
     pub params: SamplingParams,
@@ -48,10 +32,10 @@ impl Sampling {
         max_tokens: Option<usize>,
         logprobs: Option<usize>,
     ) -> Result<Self, Failure> {
-        let mut value = |name| fields.take_value(name).or_else(|| server.default_params.get(name).cloned());
-        let plain: Map<_, _> =
-            PLAIN.iter().filter_map(|&name| Some((name.to_owned(), value(name)?))).collect();
-        let params: SamplingParams = serde_path_to_error::deserialize(Value::Object(plain))
+        let names =
+            SamplingParams::keys().map(|(name, _)| name).filter(|name| !SPELLED_OTHERWISE.contains(name));
+        let given = names.filter_map(|name| Some((name, fields.take_value(name)?))).collect::<Value>();
+        let given: ParamOverrides = serde_path_to_error::deserialize(given)
             .map_err(|error| invalid(&error.path().to_string(), error.inner()))?;
         let seed = match fields.take_value("seed") {
             // As in vLLM and llama.cpp.
@@ -75,7 +59,8 @@ impl Sampling {
             }
         }
         Ok(Self {
-            params: params
+            params: given
+                .over(server.default_params.clone())
                 .with_seed(seed)
                 .with_bad_words(bad_words(fields, server)?)
                 .with_max_tokens(max_tokens)

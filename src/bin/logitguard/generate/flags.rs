@@ -1,81 +1,25 @@
-//! A flag for each sampling parameter. They are written as a `params` object, so that flags and
+//! A flag for each key of a `params` object. The flags are turned into such an object, so that flags and
 //! files share one reader.
 
-use std::collections::BTreeMap;
-
-use logitguard::TokenId;
-use serde::{Serialize, Serializer};
+use clap::{Arg, ArgAction, ArgMatches, Command};
+use logitguard::{ParamOverrides, SamplingParams, TokenId};
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::jsonl::Object;
+use crate::jsonl::{Object, fields};
 
 #[derive(clap::Args, Serialize)]
 #[command(next_help_heading = "Sampling parameters")]
 pub struct ParamFlags {
-    /// 0 takes the best token [default: the model's, or 1]
-    #[arg(long, value_name = "T", value_parser = finite, allow_negative_numbers = true)]
-    temperature: Option<f64>,
-    /// Keep this many of the best tokens
-    #[arg(long, value_name = "K", allow_negative_numbers = true)]
-    top_k: Option<i64>,
-    /// Keep the best tokens that hold this share of the probability
-    #[arg(long, value_name = "P", value_parser = finite, allow_negative_numbers = true)]
-    top_p: Option<f64>,
-    /// Keep tokens at least this likely relative to the best
-    #[arg(long, value_name = "P", value_parser = finite, allow_negative_numbers = true)]
-    min_p: Option<f64>,
-    /// Fix the draws [default: random]
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
-    /// Scale down tokens of the prompt and the output; 1 is off
-    #[arg(long, value_name = "X", value_parser = finite, allow_negative_numbers = true)]
-    repetition_penalty: Option<f64>,
-    /// Subtract this for each copy of a token in the output
-    #[arg(long, value_name = "X", value_parser = finite, allow_negative_numbers = true)]
-    frequency_penalty: Option<f64>,
-    /// Subtract this from every token in the output
-    #[arg(long, value_name = "X", value_parser = finite, allow_negative_numbers = true)]
-    presence_penalty: Option<f64>,
-    /// Add to a token's logit; may be repeated
-    #[arg(long, value_name = "ID=BIAS", value_parser = bias, value_delimiter = ',')]
-    #[serde(serialize_with = "as_map")]
-    logit_bias: Vec<(TokenId, f64)>,
-    /// Allow only these tokens
-    #[arg(long, value_name = "ID,...", value_delimiter = ',')]
-    allowed_token_ids: Option<Vec<TokenId>>,
-    /// Forbid this token sequence; may be repeated
-    #[arg(long, alias = "bad-word", value_name = "ID,...", value_parser = word)]
-    bad_words: Vec<Value>,
-    /// Report logprobs, with this many of the best tokens
-    #[arg(long, value_name = "N")]
-    logprobs: Option<usize>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    sampler: SamplerFlags,
     /// Report the prompt's logprobs, with this many of the best tokens
     #[arg(long, value_name = "N")]
     prompt_logprobs: Option<usize>,
-    /// Which distribution logprobs describe [default: raw]
-    #[arg(long, value_name = "MODE", value_parser = ["raw", "processed"])]
-    logprobs_mode: Option<String>,
-    /// The most tokens to generate [default: until the context is full]
-    #[arg(long, value_name = "N")]
-    max_tokens: Option<usize>,
-    /// The fewest tokens to generate
-    #[arg(long, value_name = "N")]
-    min_tokens: Option<usize>,
-    /// Go on past EOS, stop words and degenerate runs
-    #[arg(long)]
-    ignore_eos: bool,
     /// Stop at this text; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
-    /// Stop at any of these tokens
-    #[arg(long, value_name = "ID,...", value_delimiter = ',')]
-    stop_token_ids: Vec<TokenId>,
-    /// Stop at this token sequence; may be repeated
-    #[arg(long, alias = "stop-word", value_name = "ID,...", value_parser = word)]
-    stop_words: Vec<Value>,
-    /// Stop at COUNT copies of a pattern of MIN to MAX tokens
-    #[arg(long, value_name = "MIN,MAX,COUNT", value_parser = repetition)]
-    repetition_detection: Option<Value>,
     /// Keep the stop in the text
     #[arg(long)]
     include_stop_str_in_output: bool,
@@ -97,18 +41,80 @@ impl ParamFlags {
 
     /// Whether a flag asks for what a stream of text cannot show.
     pub fn needs_json(&self) -> bool {
-        self.logprobs.or(self.prompt_logprobs).is_some() || self.n.is_some_and(|n| n > 1)
+        self.sampler.0.contains_key("logprobs") || self.prompt_logprobs.is_some() || self.n > Some(1)
     }
 }
 
-/// JSON has no NaN: it would turn into null, and so into the default.
-fn finite(text: &str) -> Result<f64, &'static str> {
-    text.trim().parse().ok().filter(|number: &f64| number.is_finite()).ok_or("expected a finite number")
+/// The flags that were given, of those that [`SamplingParams::keys`] lists.
+#[derive(Serialize)]
+struct SamplerFlags(Object);
+
+/// A plain value needs no entry here. Only a list or an object has a syntax of its own.
+fn flag((name, help): (&'static str, &'static str)) -> Arg {
+    let arg = Arg::new(name).long(&*name.replace('_', "-").leak()).help(help.replace('`', ""));
+    let list = arg.clone().action(ArgAction::Append).value_name("ID,...");
+    let words =
+        |alias| list.clone().alias(alias).value_parser(word).help(format!("{help} Give one flag for each."));
+    let is_switch = fields::<ParamOverrides>(Object::from_iter([(name.to_owned(), true.into())])).is_ok();
+    match name {
+        "logit_bias" => list.value_name("ID=BIAS").value_delimiter(',').value_parser(bias),
+        "allowed_token_ids" | "stop_token_ids" => list.value_delimiter(',').value_parser(plain),
+        "bad_words" => words("bad-word"),
+        "stop_words" => words("stop-word"),
+        "repetition_detection" => arg.value_name("MIN,MAX,COUNT").value_parser(repetition),
+        _ if is_switch => arg.num_args(0).default_missing_value("true").value_parser(plain),
+        _ => arg.value_name("VALUE").allow_negative_numbers(true).value_parser(plain),
+    }
 }
 
-fn bias(text: &str) -> Result<(TokenId, f64), &'static str> {
+impl clap::Args for SamplerFlags {
+    fn augment_args(command: Command) -> Command {
+        command.args(SamplingParams::keys().map(flag))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for SamplerFlags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = SamplingParams::keys().filter_map(|key @ (name, _)| {
+            let mut values = matches.get_many::<Value>(name)?.cloned();
+            let value = match flag(key).get_action() {
+                _ if name == "logit_bias" => {
+                    Value::Object(values.filter_map(|it| it.as_object().cloned()).flatten().collect())
+                }
+                ArgAction::Append => values.collect(),
+                _ => values.next()?,
+            };
+            Some((name.to_owned(), value))
+        });
+        Ok(Self(given.collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|given| self.0.extend(given.0))
+    }
+}
+
+/// A number, `true`, `false` or a name. Whether it suits the parameter is for the reader of `params` to say.
+fn plain(text: &str) -> Result<Value, &'static str> {
+    let text = text.trim();
+    let exact = text.parse::<u64>().map(Value::from).or_else(|_| text.parse::<bool>().map(Value::from));
+    match (exact, text.parse::<f64>()) {
+        (Ok(value), _) => Ok(value),
+        (_, Ok(number)) if number.is_finite() => Ok(number.into()),
+        // JSON has no NaN: it would turn into null, and so into the default.
+        (_, Ok(_)) => Err("expected a finite number"),
+        _ => Ok(text.into()),
+    }
+}
+
+fn bias(text: &str) -> Result<Value, &'static str> {
     let (id, bias) = text.split_once(['=', ':']).ok_or("expected ID=BIAS")?;
-    Ok((id.trim().parse().map_err(|_| "expected a token id before the =")?, finite(bias)?))
+    let id: TokenId = id.trim().parse().map_err(|_| "expected a token id before the =")?;
+    Ok(json!({id.to_string(): plain(bias)?}))
 }
 
 fn numbers(text: &str) -> Result<Vec<u32>, &'static str> {
@@ -122,8 +128,4 @@ fn word(text: &str) -> Result<Value, &'static str> {
 fn repetition(text: &str) -> Result<Value, &'static str> {
     let [min, max, count] = numbers(text)?[..] else { return Err("expected three numbers") };
     Ok(json!({"min_pattern_size": min, "max_pattern_size": max, "min_count": count}))
-}
-
-fn as_map<S: Serializer>(pairs: &[(TokenId, f64)], serializer: S) -> Result<S::Ok, S::Error> {
-    pairs.iter().copied().collect::<BTreeMap<_, _>>().serialize(serializer)
 }

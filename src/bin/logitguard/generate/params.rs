@@ -1,9 +1,8 @@
 //! A `params` object: the sampler's parameters, and the engine's options beside them.
 
 use logitguard::engine::Request;
-use logitguard::{SamplingParams, TokenId};
+use logitguard::{ParamOverrides, SamplingParams, TokenId};
 use serde::Deserialize;
-use serde_json::{Value, json};
 
 use crate::jsonl::{Object, fields};
 
@@ -36,13 +35,8 @@ impl Params {
     pub fn parse(object: Object, defaults: &SamplingParams) -> Result<Self, String> {
         let named = |error| format!("params.{error}");
         let mut options: Options = fields(object).map_err(named)?;
-        for (name, default) in json!(defaults).as_object().into_iter().flatten() {
-            let value = options.sampling.entry(name).or_insert(Value::Null);
-            if value.is_null() {
-                value.clone_from(default);
-            }
-        }
-        Ok(Self { sampling: fields(std::mem::take(&mut options.sampling)).map_err(named)?, options })
+        let given: ParamOverrides = fields(std::mem::take(&mut options.sampling)).map_err(named)?;
+        Ok(Self { sampling: given.over(defaults.clone()), options })
     }
 
     pub fn into_request(self, prompt: Vec<TokenId>) -> Request {

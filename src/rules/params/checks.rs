@@ -1,0 +1,87 @@
+//! The checks of the parameters whose values are more than a range. Each takes the name to blame.
+
+use std::collections::BTreeMap;
+
+use super::{RepetitionDetection, SamplingParams, StopWord};
+use crate::base::limits::{MAX_LOGIT_BIASES, MAX_RUN_LENGTH, MAX_STOP_IDS, MAX_VOCAB_SIZE};
+use crate::base::limits::{MAX_WORD_TOKENS, MAX_WORDS};
+use crate::base::{Error, Result, TokenId, check_count, check_ids, check_range};
+use crate::rules::config::SamplerConfig;
+
+type Name = &'static str;
+
+fn require(holds: bool, name: Name, value: impl std::fmt::Display, expected: &str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::invalid(name, value, expected)) }
+}
+
+pub fn count_or_off(name: Name, &count: &i64, _: &SamplerConfig) -> Result<()> {
+    require(count >= -1, name, count, "a positive count, or 0 or -1 for none")
+}
+
+pub fn finite_and_positive(name: Name, &value: &f32, _: &SamplerConfig) -> Result<()> {
+    require(value > 0.0 && value.is_finite(), name, value, "a finite number above 0")
+}
+
+pub fn not_zero(name: Name, &count: &Option<usize>, _: &SamplerConfig) -> Result<()> {
+    require(count != Some(0), name, 0, "at least 1")
+}
+
+pub fn logprob_count(name: Name, count: &Option<usize>, config: &SamplerConfig) -> Result<()> {
+    check_range(name, count.unwrap_or(0), 0..=config.max_logprobs())
+}
+
+pub fn biases(name: Name, biases: &BTreeMap<TokenId, f32>, config: &SamplerConfig) -> Result<()> {
+    check_count(name, biases.len(), MAX_LOGIT_BIASES)?;
+    check_ids(name, biases.keys(), config.vocab_size())?;
+    biases.values().try_for_each(|&bias| check_range(name, bias, -100.0..=100.0))
+}
+
+pub fn allow_list(name: Name, ids: &Option<Vec<TokenId>>, config: &SamplerConfig) -> Result<()> {
+    let Some(ids) = ids else { return Ok(()) };
+    require(!ids.is_empty(), name, "an empty list", "at least one id")?;
+    check_count(name, ids.len(), MAX_VOCAB_SIZE)?;
+    check_ids(name, ids, config.vocab_size())
+}
+
+pub fn stop_ids(name: Name, ids: &[TokenId], config: &SamplerConfig) -> Result<()> {
+    check_count(name, ids.len(), MAX_STOP_IDS)?;
+    check_ids(name, ids, config.vocab_size())
+}
+
+pub fn bad_words(name: Name, list: &[Vec<TokenId>], config: &SamplerConfig) -> Result<()> {
+    words(name, list.iter().map(Vec::as_slice), config)
+}
+
+pub fn stop_words(name: Name, list: &[StopWord], config: &SamplerConfig) -> Result<()> {
+    words(name, list.iter().map(StopWord::token_ids), config)
+}
+
+fn words<'a>(
+    name: Name,
+    words: impl ExactSizeIterator<Item = &'a [TokenId]>,
+    config: &SamplerConfig,
+) -> Result<()> {
+    check_count(name, words.len(), MAX_WORDS)?;
+    for word in words {
+        if !(1..=MAX_WORD_TOKENS).contains(&word.len()) {
+            let expected = format_args!("from 1 to {MAX_WORD_TOKENS} tokens in each");
+            return Err(Error::invalid(name, format_args!("a word of {} tokens", word.len()), expected));
+        }
+        check_ids(name, word, config.vocab_size())?;
+    }
+    Ok(())
+}
+
+pub fn loop_rule(_: Name, rule: &Option<RepetitionDetection>, _: &SamplerConfig) -> Result<()> {
+    let RepetitionDetection { max_pattern_size, min_pattern_size, min_count } = rule.unwrap_or_default();
+    check_range("repetition_detection.max_pattern_size", max_pattern_size, 0..=MAX_RUN_LENGTH)?;
+    check_range("repetition_detection.min_pattern_size", min_pattern_size, 0..=max_pattern_size)?;
+    let least = if max_pattern_size == 0 { 0 } else { 2 };
+    check_range("repetition_detection.min_count", min_count, least..=MAX_RUN_LENGTH)
+}
+
+/// What must hold between one parameter and another.
+pub fn together(params: &SamplingParams) -> Result<()> {
+    let Some(most) = params.max_tokens.filter(|&most| most < params.min_tokens) else { return Ok(()) };
+    Err(Error::invalid("min_tokens", params.min_tokens, format_args!("at most max_tokens ({most})")))
+}
