@@ -86,4 +86,24 @@ impl Fault {
             Self::Device => "device_fault",
         }
     }
+
+    /// Who can have caused it.
+    pub(crate) fn blame(&self) -> Blame {
+        match self {
+            Self::NanLogits { .. } | Self::InfLogits | Self::Device => Blame::Machine,
+            Self::NoCandidates => Blame::Request,
+            Self::DegenerateRun { .. } => Blame::Either,
+        }
+    }
+}
+
+/// Who is to blame for a fault, which decides whether to retry the request and to suspect the machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Blame {
+    /// The request's own parameters, which would do the same again.
+    Request,
+    /// The model or the device. No parameter can cause it.
+    Machine,
+    /// The machine, unless the request has steered the model into it, as a bias can.
+    Either,
 }

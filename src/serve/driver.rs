@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use super::Shared;
 use super::job::{Job, Outbox, shutting_down};
 use crate::generating::engine::{Engine, Event, Request, RequestError, RequestHandle, RequestId};
-use crate::rules::end::Fault;
+use crate::rules::end::Blame;
 use crate::running::health::Health;
 use crate::running::model::Model;
 use crate::wire::Failure;
@@ -141,8 +141,8 @@ impl<M: Model> Driver<'_, M> {
                 }
             }
             Event::Failed(_, error) => {
-                let own_doing =
-                    open.steered && matches!(error, RequestError::Fault(Fault::DegenerateRun { .. }));
+                let own_doing = open.steered
+                    && matches!(error, RequestError::Fault(fault) if fault.blame() == Blame::Either);
                 let failure = Failure::from(error);
                 self.fail(key, if own_doing { failure.with_should_retry(false) } else { failure });
             }

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use crate::base::Error;
 use crate::generating::engine::RequestError;
-use crate::rules::end::Fault;
+use crate::rules::end::{Blame, Fault};
 
 /// Why a client gets no answer. Make one from a [`Fault`], a [`RequestError`] or an [`Error`], or
 /// with a code of your own.
@@ -64,8 +64,7 @@ impl Failure {
 
 impl From<Fault> for Failure {
     fn from(fault: Fault) -> Self {
-        // A request's own masks leave the same nothing every time.
-        Self::new(500, fault.code(), fault).with_should_retry(fault != Fault::NoCandidates)
+        Self::new(500, fault.code(), fault).with_should_retry(fault.blame() != Blame::Request)
     }
 }
 

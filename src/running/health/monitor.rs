@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{CanaryResult, Health, HealthConfig};
-use crate::rules::end::{End, Fault};
+use crate::rules::end::{Blame, End, Fault};
 use crate::sampling::sampler::{Outcome, Score};
 
 /// The state of health. Report what happens, and run a canary whenever
@@ -54,9 +54,7 @@ impl HealthMonitor {
     pub fn report_outcome(&mut self, outcome: &Outcome) {
         match outcome.new_end() {
             _ if outcome.is_device_fault() => self.report_trouble(Fault::Device),
-            Some(End::Fault(Fault::NoCandidates | Fault::DegenerateRun { .. }))
-                if !outcome.is_corrupted() =>
-            {
+            Some(End::Fault(fault)) if fault.blame() != Blame::Machine && !outcome.is_corrupted() => {
                 self.demand = self.demand.max(Demand::Fault);
             }
             Some(End::Fault(fault)) => self.report_trouble(fault),
