@@ -57,38 +57,28 @@ pub trait Model {
     fn forward(&mut self, batch: &Batch) -> Result<Logits<'_>, BoxError>;
 }
 
-impl<M: Model + ?Sized> Model for Box<M> {
-    fn spec(&self) -> ModelSpec {
-        (**self).spec()
-    }
+/// Makes a pointer to a model a model.
+macro_rules! forward_model {
+    ($pointer:ty) => {
+        impl<M: Model + ?Sized> Model for $pointer {
+            fn spec(&self) -> ModelSpec {
+                (**self).spec()
+            }
 
-    fn allocate_kv(&mut self, layout: KvLayout) -> Result<(), BoxError> {
-        (**self).allocate_kv(layout)
-    }
+            fn allocate_kv(&mut self, layout: KvLayout) -> Result<(), BoxError> {
+                (**self).allocate_kv(layout)
+            }
 
-    fn takes_device_tokens(&self) -> bool {
-        (**self).takes_device_tokens()
-    }
+            fn takes_device_tokens(&self) -> bool {
+                (**self).takes_device_tokens()
+            }
 
-    fn forward(&mut self, batch: &Batch) -> Result<Logits<'_>, BoxError> {
-        (**self).forward(batch)
-    }
+            fn forward(&mut self, batch: &Batch) -> Result<Logits<'_>, BoxError> {
+                (**self).forward(batch)
+            }
+        }
+    };
 }
 
-impl<M: Model + ?Sized> Model for &mut M {
-    fn spec(&self) -> ModelSpec {
-        (**self).spec()
-    }
-
-    fn allocate_kv(&mut self, layout: KvLayout) -> Result<(), BoxError> {
-        (**self).allocate_kv(layout)
-    }
-
-    fn takes_device_tokens(&self) -> bool {
-        (**self).takes_device_tokens()
-    }
-
-    fn forward(&mut self, batch: &Batch) -> Result<Logits<'_>, BoxError> {
-        (**self).forward(batch)
-    }
-}
+forward_model!(Box<M>);
+forward_model!(&mut M);

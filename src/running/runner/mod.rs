@@ -1,4 +1,4 @@
-//! Runs one planned batch: forward, sample, results per request, statistics and health. For engines
+//! Runs one scheduled step: forward, sample, results per request, statistics and health. For engines
 //! that have their own scheduler. Logits never leave the runner, so nothing above it can sample from
 //! a corrupt row.
 //!
@@ -27,10 +27,10 @@
 //! # Ok::<(), logitguard::BoxError>(())
 //! ```
 
+mod inputs;
 mod masks;
 mod output;
 mod schedule;
-mod staged;
 mod watch;
 
 use std::time::Instant;
@@ -49,7 +49,7 @@ use crate::backend::incident::Incident;
 use crate::base::{Error, Result, check_range, contained};
 use crate::logits::Logits;
 use crate::sampling::sampler::{Outcomes, Sampler};
-use staged::Staged;
+use inputs::StepInputs;
 use watch::Watch;
 
 type IncidentHandler = Box<dyn FnMut(&Incident) + Send>;
@@ -64,7 +64,7 @@ pub struct Runner<M> {
     /// The blocks that schedules may use, and those with the reserved ones.
     kv: KvLayout,
     whole_kv: KvLayout,
-    staged: Staged,
+    inputs: StepInputs,
     watch: Option<Watch>,
     counter_logger: CounterLogger,
     on_incident: Option<IncidentHandler>,
@@ -98,13 +98,13 @@ impl<M: Model> Runner<M> {
         check_range("the sampler's max_seq_len", config.max_seq_len(), 1..=spec.max_seq_len())?;
         let counter_logger = CounterLogger::from_env()?;
         contained(|| model.allocate_kv(whole_kv)).map_err(Error::Model)?;
-        let (staged, unreported) = Default::default();
+        let (inputs, unreported) = Default::default();
         Ok(Self {
             model,
             sampler,
             kv,
             whole_kv,
-            staged,
+            inputs,
             watch: None,
             counter_logger,
             on_incident: None,
@@ -183,22 +183,22 @@ impl<M: Model> Runner<M> {
         }
         self.counter_logger.poll(|| self.sampler.counters());
         let requests =
-            self.staged.stage(schedule, &mut self.sampler, self.kv, self.model.takes_device_tokens())?;
+            self.inputs.build(schedule, &mut self.sampler, self.kv, self.model.takes_device_tokens())?;
         let has_room = self.sampler.backend() != Backend::Cuda
-            || self.staged.rows() + CANARY_ROWS <= self.sampler.config().max_rows();
+            || self.inputs.rows() + CANARY_ROWS <= self.sampler.config().max_rows();
         let mut with_canary = false;
         if let Some(Watch { monitor, canary: Some(canary), tables, .. }) = &mut self.watch
             && has_room
             && monitor.start_canary()
         {
-            self.staged.push_canary(canary, &tables[0])?;
+            self.inputs.push_canary(canary, &tables[0])?;
             with_canary = true;
         }
         let ticket = self.launch(schedule, requests, fill).map(|ticket| RunTicket { with_canary, ..ticket });
         ticket.inspect_err(|error| self.report_failed_step(error, !schedule.is_empty(), with_canary))
     }
 
-    /// Runs the step that has been staged from `schedule`.
+    /// Runs the step whose inputs have been built from `schedule`.
     fn launch(
         &mut self,
         schedule: &Schedule,
@@ -209,13 +209,13 @@ impl<M: Model> Runner<M> {
         let (model, vocab_size) = (&mut self.model, self.sampler.config().vocab_size());
         #[cfg(feature = "cuda")]
         let logits =
-            self.staged.batch.with_tokens_of(&self.sampler, |batch| forward(model, batch, vocab_size))?;
+            self.inputs.batch.with_tokens_of(&self.sampler, |batch| forward(model, batch, vocab_size))?;
         #[cfg(not(feature = "cuda"))]
-        let logits = forward(model, &self.staged.batch, vocab_size)?;
+        let logits = forward(model, &self.inputs.batch, vocab_size)?;
         let forward_time = started.elapsed();
-        self.staged.fill_masks(schedule, &mut self.sampler, fill)?;
+        self.inputs.fill_masks(schedule, &mut self.sampler, fill)?;
         let started = Instant::now();
-        let ticket = self.sampler.submit(logits, self.staged.step())?;
+        let ticket = self.sampler.submit(logits, self.inputs.step())?;
         Ok(RunTicket { ticket, requests, forward_time, sample_time: started.elapsed(), with_canary: false })
     }
 

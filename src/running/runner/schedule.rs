@@ -7,8 +7,8 @@ use crate::sampling::sampler::Slot;
 
 /// The work of one request in one step: a range of positions of its history to run through the model.
 ///
-/// The runner takes the tokens from the sampler, so the range may include one that a step still in
-/// flight produces. If it reaches the end of the history, the request samples; if not, this is a
+/// The runner takes the tokens from the sampler, so the range may include one that an unread step
+/// produces. If it reaches the end of the history, the request samples; if not, this is a
 /// chunk of prefill.
 #[derive(Clone, Debug)]
 pub struct Chunk<'a> {

@@ -1,12 +1,17 @@
 //! Warm-up, and the canary that it records. Both use only KV blocks of their own.
+//!
+//! Warm-up runs a few made-up requests to their end, and fails on any fault. The first one's tokens and
+//! logprobs become the canary: a sequence that later steps score again, to see that the model still agrees.
 
 use std::ops::Range;
 
 use super::{Chunk, Runner, Schedule};
+use crate::backend::logprobs::Logprobs;
 use crate::base::arith::philox::random_word;
-use crate::base::{Error, Result, TokenId};
+use crate::base::limits::MAX_SEQ_LEN;
+use crate::base::{BoxError, Error, Result, TokenId, check_range};
 use crate::rules::params::SamplingParams;
-use crate::running::health::{Canary, CanaryResult, Health, HealthConfig, HealthMonitor};
+use crate::running::health::{CORRUPT_ROW, Canary, CanaryResult, Health, HealthConfig, HealthMonitor};
 use crate::running::model::{KvLayout, Model};
 use crate::sampling::sampler::{Sampler, Slot};
 
@@ -44,12 +49,8 @@ impl<M: Model> Runner<M> {
     /// As [`new`](Self::new); [`Error::WarmUp`] if anything faults, so that a bad host never takes
     /// traffic; [`Error::Invalid`] for a context of one token, or a bad tolerance.
     pub fn watched(model: M, sampler: Sampler, kv: KvLayout, health: HealthConfig) -> Result<Self> {
-        crate::base::check_range("tolerance", health.tolerance(), 0.0..=f32::MAX)?;
-        crate::base::check_range(
-            "max_seq_len",
-            sampler.config().max_seq_len(),
-            2..=crate::base::limits::MAX_SEQ_LEN,
-        )?;
+        check_range("tolerance", health.tolerance(), 0.0..=f32::MAX)?;
+        check_range("max_seq_len", sampler.config().max_seq_len(), 2..=MAX_SEQ_LEN)?;
         let sizes = PROMPT_LENGTHS.map(|length| (length + CANARY_ROWS).div_ceil(kv.block_size()));
         let whole = KvLayout::new(kv.blocks() + sizes.iter().sum::<usize>(), kv.block_size())?;
         let mut reserved = kv.blocks() as u32..whole.blocks() as u32;
@@ -87,9 +88,9 @@ impl<M: Model> Runner<M> {
         let unreported = (self.unreported, self.lost_requests);
         let mut trials = Vec::new();
         let result = self.admit_trials(&mut trials).and_then(|()| {
-            self.staged.batch.set_warm_up(true);
+            self.inputs.batch.set_warm_up(true);
             let passed = self.warm_up(&mut watch, &mut trials);
-            self.staged.batch.set_warm_up(false);
+            self.inputs.batch.set_warm_up(false);
             passed.map_err(|cause| Error::WarmUp(cause.to_string()))
         });
         for trial in trials {
@@ -132,32 +133,26 @@ impl<M: Model> Runner<M> {
         Ok(())
     }
 
-    fn warm_up(&mut self, watch: &mut Watch, trials: &mut [Trial]) -> Result<(), crate::base::BoxError> {
+    fn warm_up(&mut self, watch: &mut Watch, trials: &mut [Trial]) -> Result<(), BoxError> {
         while trials.iter().any(|trial| !trial.next.is_empty()) {
             let mut schedule = Schedule::new();
             for (trial, table) in trials.iter().zip(&watch.tables).filter(|(trial, _)| !trial.next.is_empty())
             {
                 schedule.push(Chunk::new(trial.slot, trial.next.clone(), table));
             }
-            let requests = self.staged.stage(&schedule, &mut self.sampler, self.whole_kv, false)?;
+            let requests = self.inputs.build(&schedule, &mut self.sampler, self.whole_kv, false)?;
             let ticket = self.launch(&schedule, requests, |_| ())?;
             let output = self.wait(ticket)?;
             for (trial, output) in
                 trials.iter_mut().filter(|trial| !trial.next.is_empty()).zip(output.requests())
             {
                 if let Some(outcome) = output.outcome() {
-                    let tokens = outcome
-                        .tokens()
-                        .map_err(|fault| format!("{}: {fault}", fault.code()))?
-                        .iter()
-                        .copied();
-                    trial.output.extend(
-                        tokens
-                            .zip(outcome.logprobs().iter().map(crate::backend::logprobs::Logprobs::logprob)),
-                    );
+                    let tokens = outcome.tokens().map_err(|fault| format!("{}: {fault}", fault.code()))?;
+                    let logprobs = outcome.logprobs().iter().map(Logprobs::logprob);
+                    trial.output.extend(tokens.iter().copied().zip(logprobs));
                 }
                 if output.is_corrupted() {
-                    return Err(crate::running::health::CORRUPT_ROW.into());
+                    return Err(CORRUPT_ROW.into());
                 }
                 let end = if output.end().is_some() {
                     trial.next.end
@@ -179,8 +174,8 @@ impl<M: Model> Runner<M> {
             None => Canary::new(prompt, output, watch.tolerance)?,
         };
         let canary = watch.canary.insert(canary);
-        let requests = self.staged.stage(&Schedule::new(), &mut self.sampler, self.whole_kv, false)?;
-        self.staged.push_canary(canary, &watch.tables[0])?;
+        let requests = self.inputs.build(&Schedule::new(), &mut self.sampler, self.whole_kv, false)?;
+        self.inputs.push_canary(canary, &watch.tables[0])?;
         let ticket = self.launch(&Schedule::new(), requests, |_| ())?;
         match canary.judge(&self.sampler.wait(ticket.ticket)?.scores().collect::<Vec<_>>()) {
             CanaryResult::Passed => Ok(()),

@@ -1,6 +1,11 @@
 //! Checks a schedule, and turns it into the model's batch and the sampler's step.
+//!
+//! Each chunk becomes one sequence of the batch. Its rows of logits are first those that score prompt
+//! tokens, then, if it reaches the end of the history, its span: one row, and one more for each draft.
 
-use super::{Chunk, MaskRequest, RequestOutput, Schedule};
+use super::masks::MaskRequest;
+use super::output::RequestOutput;
+use super::schedule::{Chunk, Schedule};
 use crate::base::{Error, Result, TokenId, check_ids, check_range};
 use crate::rules::config::SamplerConfig;
 use crate::rules::state::RequestState;
@@ -13,7 +18,7 @@ const PLACEHOLDER: TokenId = 0;
 
 /// The inputs of the step that is being submitted. The buffers serve step after step.
 #[derive(Debug, Default)]
-pub(super) struct Staged {
+pub(super) struct StepInputs {
     pub batch: Batch,
     /// The owner of each row of logits.
     rows: Vec<Option<Slot>>,
@@ -29,9 +34,9 @@ pub(super) struct Staged {
     slot_indices: Vec<usize>,
 }
 
-impl Staged {
+impl StepInputs {
     /// With `device_tokens`, a chunk may leave its token on the device, in place of waiting for it.
-    pub fn stage(
+    pub fn build(
         &mut self,
         schedule: &Schedule,
         sampler: &mut Sampler,
@@ -42,11 +47,8 @@ impl Staged {
         self.slot_indices.extend(schedule.chunks().map(|chunk| chunk.slot.index()));
         self.slot_indices.sort_unstable();
         if let Some(pair) = self.slot_indices.windows(2).find(|pair| pair[0] == pair[1]) {
-            return Err(Error::invalid(
-                "schedule",
-                format_args!("slot {} twice", pair[0]),
-                "one chunk for each request",
-            ));
+            let value = format_args!("slot {} twice", pair[0]);
+            return Err(Error::invalid("schedule", value, "one chunk for each request"));
         }
         self.batch.clear();
         self.rows.clear();
