@@ -103,16 +103,22 @@ struct Range {
   std::weak_ptr<Allocation> owner;
 };
 
+// Null for an address outside every allocation.
+std::shared_ptr<Allocation> allocation_around(uintptr_t address) {
+  auto next = allocations().upper_bound(address);
+  if (next == allocations().begin()) return nullptr;
+  const auto& [start, allocation] = *--next;
+  return address - start < allocation->bytes ? allocation : nullptr;
+}
+
 // A host address outside every allocation is pageable memory, whose bounds are unknown.
 CUresult find_range(uintptr_t address, size_t bytes, Space space, Range* range) {
   *range = {reinterpret_cast<char*>(address), true, {}};
-  if (auto next = allocations().upper_bound(address); next != allocations().begin()) {
-    const auto& [start, allocation] = *--next;
-    if (const size_t offset = address - start; offset < allocation->bytes) {
-      if (allocation->space != space || bytes > allocation->bytes - offset) return CUDA_ERROR_INVALID_VALUE;
-      *range = {range->data, false, allocation};
-      return CUDA_SUCCESS;
-    }
+  if (const auto allocation = allocation_around(address)) {
+    const size_t offset = range->data - allocation->data;
+    if (allocation->space != space || bytes > allocation->bytes - offset) return CUDA_ERROR_INVALID_VALUE;
+    *range = {range->data, false, allocation};
+    return CUDA_SUCCESS;
   }
   return space == Space::kPinned && address ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
@@ -159,6 +165,31 @@ CUresult cuMemFreeHost(void* address) {
   Call call;
   TRY(call.needs_context());
   return wait_and_free(reinterpret_cast<uintptr_t>(address), Space::kPinned);
+}
+
+// An address that CUDA does not know is no error, and gets zeros.
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** answers,
+                                CUdeviceptr address) {
+  Call call;
+  TRY(call.needs_init());
+  const auto found = allocation_around(address);
+  for (unsigned i = 0; i < count; ++i) {
+    switch (attributes[i]) {
+      case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+        *static_cast<unsigned*>(answers[i]) =
+            found ? (found->space == Space::kDevice ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST) : 0;
+        break;
+      case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
+        *static_cast<void**>(answers[i]) = found ? found->data : nullptr;
+        break;
+      case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
+        *static_cast<size_t*>(answers[i]) = found ? found->bytes : 0;
+        break;
+      default:
+        return CUDA_ERROR_INVALID_VALUE;
+    }
+  }
+  return CUDA_SUCCESS;
 }
 
 CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream handle) {
