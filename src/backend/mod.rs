@@ -6,13 +6,13 @@ mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 pub(crate) mod host;
-pub(crate) mod host_topk;
+mod host_topk;
 pub(crate) mod incident;
 pub(crate) mod logprobs;
 pub(crate) mod picks;
-pub(crate) mod plan;
 mod reference;
 mod row;
+pub(crate) mod step;
 
 use crate::base::{Error, Result};
 

@@ -1,5 +1,50 @@
 //! What a top-k call asks for, and what it gives back.
 
+use super::counters::Counted;
+use crate::base::limits::{MAX_TOP_K, MAX_VOCAB_SIZE};
+use crate::base::{Error, Result, check_range};
+use crate::logits::Logits;
+
+/// What a top-k asks of a backend.
+pub(crate) trait TopKBackend: std::any::Any + Send + Sync {
+    /// Runs a checked call to its end. `out` has the right sizes, and holds only padding.
+    fn select(&mut self, call: TopKCall<'_>, out: &mut Selection) -> Result<()>;
+
+    fn counted(&mut self) -> &mut dyn Counted;
+}
+
+/// The inputs of a call whose results go to the host.
+#[derive(Clone, Copy)]
+pub(crate) struct TopKCall<'a> {
+    pub scores: Logits<'a>,
+    pub lengths: Option<&'a [i32]>,
+    /// Without them, it counts NaN alone.
+    pub params: Option<&'a TopKParams>,
+}
+
+impl TopKCall<'_> {
+    /// The elements of a row that count. Its given length may have any sign and size.
+    pub fn length(&self, row: usize) -> usize {
+        let width = self.scores.width();
+        self.lengths.map_or(width, |lengths| usize::try_from(lengths[row]).unwrap_or(0).min(width))
+    }
+}
+
+/// Checks the inputs of any call, given the number of its `lengths`.
+pub(crate) fn check_inputs(
+    scores: Logits<'_>,
+    lengths: Option<usize>,
+    params: Option<&TopKParams>,
+) -> Result<()> {
+    check_range("k", params.map_or(1, TopKParams::k), 1..=MAX_TOP_K)?;
+    check_range("the width of a row", scores.width(), 0..=MAX_VOCAB_SIZE)?;
+    lengths.map_or(Ok(()), |len| check_len("lengths", len, scores.rows()))
+}
+
+pub(crate) fn check_len(what: &'static str, len: usize, expected: usize) -> Result<()> {
+    if len == expected { Ok(()) } else { Err(Error::shape(what, len, expected)) }
+}
+
 /// The order of a row's picks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -32,7 +77,7 @@ pub struct TopKParams {
 }
 
 impl TopKParams {
-    /// Picks `k` of each row: from 1 to [`MAX_TOP_K`](crate::limits::MAX_TOP_K).
+    /// Picks `k` of each row: from 1 to [`MAX_TOP_K`].
     pub fn new(k: usize) -> Self {
         Self { k, order: Order::Ranked, ties: Ties::LowestIndex, values: false }
     }
@@ -77,23 +122,20 @@ impl Selection {
     }
 
     /// Makes room for `rows` rows, all padding. Without `params`, only for their NaN counts.
-    pub(crate) fn reset(&mut self, rows: usize, params: Option<&TopKParams>) -> crate::base::Result<()> {
+    pub(crate) fn reset(&mut self, rows: usize, params: Option<&TopKParams>) -> Result<()> {
         let places = rows.saturating_mul(params.map_or(0, TopKParams::k));
         refill(&mut self.indices, places, -1)?;
-        refill(
-            &mut self.values,
-            if params.is_some_and(TopKParams::values) { places } else { 0 },
-            f32::NEG_INFINITY,
-        )?;
+        let values = if params.is_some_and(TopKParams::values) { places } else { 0 };
+        refill(&mut self.values, values, f32::NEG_INFINITY)?;
         refill(&mut self.nan_counts, rows, 0)
     }
 }
 
-fn refill<T: Copy>(buffer: &mut Vec<T>, len: usize, value: T) -> crate::base::Result<()> {
+fn refill<T: Copy>(buffer: &mut Vec<T>, len: usize, value: T) -> Result<()> {
     buffer.clear();
     buffer
         .try_reserve(len)
-        .map_err(|_| crate::base::Error::shape("the top-k output", len, "a size that fits in memory"))?;
+        .map_err(|_| Error::shape("the top-k output", len, "a size that fits in memory"))?;
     buffer.resize(len, value);
     Ok(())
 }

@@ -1,13 +1,50 @@
-//! The driver's state for the calling thread: its current context and its capture mode. Each guard
-//! puts back what it found.
+//! The driver's handles, and its state for the calling thread: the current context and the capture mode.
+//! Each guard puts back what it found.
 
 use std::marker::PhantomData;
 
-use cudarc::driver::result;
 use cudarc::driver::sys::{self as cu, CUstreamCaptureMode as Mode};
+use cudarc::driver::{CudaStream, result};
 
 use super::driver::During;
-use crate::base::Result;
+use crate::base::{Error, Result};
+
+/// `CU_STREAM_PER_THREAD`: one handle that names a different stream on each thread.
+const PER_THREAD: usize = 2;
+
+/// The handles of a context and a stream, as numbers. Whoever calls the driver with them keeps both alive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct StreamId {
+    pub(super) context: usize,
+    pub(super) stream: usize,
+}
+
+impl StreamId {
+    pub(super) fn of(stream: &CudaStream) -> Self {
+        Self { context: stream.context().cu_ctx() as usize, stream: stream.cu_stream() as usize }
+    }
+
+    pub(super) fn handle(self) -> cu::CUstream {
+        self.stream as cu::CUstream
+    }
+
+    pub(super) fn is_per_thread(self) -> bool {
+        self.stream == PER_THREAD
+    }
+
+    /// The stream is alive, and its context is entered.
+    pub(super) fn is_capturing(self) -> Result<bool> {
+        // SAFETY: the stream is alive.
+        let status = unsafe { result::stream::is_capturing(self.handle()) };
+        if status.as_ref().is_err_and(|error| error.0 == cu::CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
+            return Err(Error::Usage(
+                "the legacy default stream cannot be used while another is being captured",
+            ));
+        }
+        let status = status.during("querying the stream")?;
+        Ok(status != cu::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+}
 
 /// Keeps a guard on the thread whose state it has changed.
 type NotSend = PhantomData<*const ()>;
@@ -19,9 +56,8 @@ pub(super) struct Entered {
 }
 
 impl Entered {
-    /// `context` must be alive.
-    pub fn new(context: cu::CUcontext) -> Result<Self> {
-        let pushed = Pushed::new(context)?;
+    pub fn new(stream: StreamId) -> Result<Self> {
+        let pushed = Pushed::new(stream.context as cu::CUcontext)?;
         Ok(Self { _relaxed: Relaxed::new()?, _pushed: pushed })
     }
 }

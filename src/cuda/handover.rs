@@ -13,8 +13,8 @@ use std::thread::ThreadId;
 use cudarc::driver::{result, sys as cu};
 use parking_lot::Mutex;
 
+use super::context::StreamId;
 use super::driver::During;
-use super::stream::StreamId;
 use crate::base::Result;
 
 #[derive(Debug)]

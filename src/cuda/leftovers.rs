@@ -9,10 +9,12 @@ use std::thread::ThreadId;
 use cudarc::driver::{CudaStream, result};
 use parking_lot::Mutex;
 
-use super::stream::StreamId;
+use super::context::StreamId;
 
-/// An allocation of the library's, by its address.
-pub(super) enum Memory {
+/// An allocation that its owner has given up, by its address.
+pub(super) struct Memory(Allocation);
+
+pub(super) enum Allocation {
     /// On the device, from the stream's pool.
     Pooled(u64),
     /// On a device without pools.
@@ -21,6 +23,12 @@ pub(super) enum Memory {
 }
 
 impl Memory {
+    /// # Safety
+    /// The allocation is the caller's, and only work that is already queued on its stream still uses it.
+    pub unsafe fn new(allocation: Allocation) -> Self {
+        Self(allocation)
+    }
+
     /// Frees it after the work queued on `stream`, whose context is entered and which is not being
     /// captured. If that work cannot be waited for, the memory is leaked.
     pub fn free(self, stream: StreamId) {
@@ -28,10 +36,10 @@ impl Memory {
         // when no work on it is left.
         let _ = unsafe {
             let idle = || result::stream::synchronize(stream.handle());
-            match self {
-                Self::Pooled(address) => result::free_async(address, stream.handle()),
-                Self::Unpooled(address) => idle().and_then(|()| result::free_sync(address)),
-                Self::Pinned(address) => idle().and_then(|()| result::free_host(address as _)),
+            match self.0 {
+                Allocation::Pooled(address) => result::free_async(address, stream.handle()),
+                Allocation::Unpooled(address) => idle().and_then(|()| result::free_sync(address)),
+                Allocation::Pinned(address) => idle().and_then(|()| result::free_host(address as _)),
             }
         };
     }

@@ -7,10 +7,10 @@ use bytemuck::Pod;
 use cudarc::driver::{result, sys as cu};
 
 use super::driver::During;
-use super::leftovers::Memory;
-use super::{DeviceSlice, Stream, sys};
+use super::leftovers::{Allocation, Memory};
+use super::slice::Owner;
+use super::{DeviceData, DeviceSlice, Stream};
 use crate::base::Result;
-use crate::logits::HostRows;
 
 /// Device memory, allocated and freed in the order of its stream. Its contents start out undefined.
 pub(crate) struct DeviceBuffer {
@@ -84,43 +84,41 @@ impl DeviceBuffer {
         self.stream.synchronize()
     }
 
-    /// Queues a copy of the first `size` bytes of `pinned`, which must not change until it has run.
-    pub fn upload(&self, pinned: &Pinned, size: usize) -> Result<()> {
-        self.upload_part(0, pinned, 0..size)
-    }
-
-    /// As [`upload`](Self::upload), from `part` of `pinned` to byte `offset`.
-    pub fn upload_part(&self, offset: usize, pinned: &Pinned, part: Range<usize>) -> Result<()> {
+    /// Queues a copy from `part` of `pinned` to byte `offset`.
+    ///
+    /// # Safety
+    /// That part must not be written until the copy has run.
+    pub unsafe fn upload(&self, offset: usize, pinned: &Pinned, part: Range<usize>) -> Result<()> {
         let to = self.range(offset, part.len());
         // SAFETY: both ranges are inside their buffers, and `Pinned` outlives its stream's work.
         unsafe { result::memcpy_htod_async(to, &pinned.bytes()[part], self.stream.handle()) }
             .during("copying to the device")
     }
 
-    /// Queues a copy of the first `size` bytes into `pinned`, which must not be touched until it has run.
-    pub fn read_back(&self, pinned: &mut Pinned, size: usize) -> Result<()> {
+    /// Queues a copy of the first `size` bytes into `pinned`.
+    ///
+    /// # Safety
+    /// The bytes of `pinned` must not be borrowed until the copy has run.
+    pub unsafe fn read_back(&self, pinned: &mut Pinned, size: usize) -> Result<()> {
         if size == 0 {
             return Ok(());
         }
+        let (to, from) = (&mut pinned.bytes_mut()[..size], self.range(0, size));
         // SAFETY: both ranges are inside their buffers, and `Pinned` outlives its stream's work.
-        unsafe {
-            result::memcpy_dtoh_async(
-                &mut pinned.bytes_mut()[..size],
-                self.range(0, size),
-                self.stream.handle(),
-            )
-        }
-        .during("copying from the device")
+        unsafe { result::memcpy_dtoh_async(to, from, self.stream.handle()) }.during("copying from the device")
     }
 
-    /// Queues a copy from the address of a [`DeviceSlice`] that holds `size` bytes.
-    pub fn copy_from(&self, offset: usize, source: u64, size: usize) -> Result<()> {
+    /// Queues a copy of the 32-bit `words` to byte `offset`.
+    ///
+    /// # Safety
+    /// The [`DeviceSlice`] of such words that they came from is still borrowed.
+    pub unsafe fn copy_from(&self, offset: usize, words: DeviceData) -> Result<()> {
+        let (from, size) = (words.address(&self.stream)?, 4 * words.len);
         if size == 0 {
             return Ok(());
         }
         // SAFETY: the range is inside the buffer, and a slice outlives the work queued while it is borrowed.
-        unsafe { result::memcpy_dtod_async(self.range(offset, size), source, size, self.stream.handle()) }
-            .during("copying on the device")
+        unsafe { self.stream.copy(self.range(offset, size), from, size) }
     }
 
     /// Queues the zeroing of the first `size` bytes.
@@ -132,18 +130,17 @@ impl DeviceBuffer {
 
     /// Lends `len` elements, from element `first`.
     pub fn slice<T>(&self, first: usize, len: usize) -> DeviceSlice<'_, T> {
-        DeviceSlice::new(
-            self.range(first * size_of::<T>(), len * size_of::<T>()),
-            len,
-            Some(self.stream.id()),
-        )
+        let address = self.range(first * size_of::<T>(), len * size_of::<T>());
+        // SAFETY: the range is inside the buffer, which is freed in the order of that stream.
+        unsafe { DeviceSlice::new(address, len, Owner::Stream(self.stream.id())) }
     }
 }
 
 impl Drop for DeviceBuffer {
     fn drop(&mut self) {
-        let kind = if self.stream.has_pools() { Memory::Pooled } else { Memory::Unpooled };
-        self.stream.free(kind(self.address));
+        let kind = if self.stream.has_pools() { Allocation::Pooled } else { Allocation::Unpooled };
+        // SAFETY: the memory is ours, and this is its last use.
+        self.stream.free(unsafe { Memory::new(kind(self.address)) });
     }
 }
 
@@ -185,14 +182,15 @@ impl Pinned {
         if size > self.size {
             let size = size.max(self.size * 2);
             let old = std::mem::replace(&mut self.start, Self::allocate(size)?);
-            self.outgrown.push(Memory::Pinned(old.as_ptr() as usize));
+            // SAFETY: the memory is ours, and no new copy will use it.
+            self.outgrown.push(unsafe { Memory::new(Allocation::Pinned(old.as_ptr() as usize)) });
             self.size = size;
         }
         Ok(())
     }
 
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the memory is ours and initialised. Owners wait for a copy before they touch it.
+        // SAFETY: the memory is ours and initialised. Whoever queues a copy vouches that it is left alone.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.size) }
     }
 
@@ -204,7 +202,8 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        self.stream.free(Memory::Pinned(self.start.as_ptr() as usize));
+        // SAFETY: the memory is ours, and this is its last use.
+        self.stream.free(unsafe { Memory::new(Allocation::Pinned(self.start.as_ptr() as usize)) });
         self.outgrown.drain(..).for_each(|memory| self.stream.free(memory));
     }
 }
@@ -250,46 +249,5 @@ impl Drop for Event {
             // SAFETY: the event is ours; the driver defers its destruction if it is pending.
             let _ = unsafe { result::event::destroy(self.handle as cu::CUevent) };
         }
-    }
-}
-
-/// Brings rows from the caller's host memory to the device. They pass through pinned memory of our
-/// own, since the caller's may be pinned too, and would then be read after its borrow has ended.
-pub(crate) struct RowUpload {
-    pinned: Pinned,
-    device: DeviceBuffer,
-    uploaded: Event,
-}
-
-impl RowUpload {
-    pub fn new(stream: &Stream) -> Result<Self> {
-        Ok(Self {
-            pinned: Pinned::new(stream, 0)?,
-            device: DeviceBuffer::new(stream, 0)?,
-            uploaded: Event::new(stream)?,
-        })
-    }
-
-    /// Uploads `length(row)` values, at most `width`, of each row. It waits for the last upload.
-    pub fn upload(
-        &mut self,
-        rows: HostRows<'_>,
-        width: usize,
-        length: impl Fn(usize) -> usize,
-    ) -> Result<sys::logitguard_matrix> {
-        let stride = width * rows.dtype().size();
-        let size = rows.rows() * stride;
-        self.uploaded.wait()?;
-        self.pinned.reserve(size)?;
-        self.device.reserve(size)?;
-        for index in 0..rows.rows() {
-            let row = rows.row(index, length(index)).bytes;
-            self.pinned.bytes_mut()[index * stride..][..row.len()].copy_from_slice(row);
-        }
-        if size > 0 {
-            self.device.upload(&self.pinned, size)?;
-            self.uploaded.record()?;
-        }
-        super::stream::matrix(self.device.address(), rows.dtype(), rows.rows(), width, width)
     }
 }

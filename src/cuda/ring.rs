@@ -47,7 +47,8 @@ impl UploadRing {
             let (part, rest) = bytes.split_at(bytes.len().min(self.segment_size() - self.filled));
             let start = self.current * self.segment_size() + self.filled;
             self.pinned.bytes_mut()[start..][..part.len()].copy_from_slice(part);
-            to.upload_part(offset, &self.pinned, start..start + part.len())?;
+            // SAFETY: `advance` comes back to this segment only when its copies have run.
+            unsafe { to.upload(offset, &self.pinned, start..start + part.len()) }?;
             self.filled += part.len();
             (offset, bytes) = (offset + part.len(), rest);
         }

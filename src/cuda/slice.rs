@@ -3,10 +3,13 @@
 use std::marker::PhantomData;
 
 use super::Stream;
-use super::stream::StreamId;
+use super::context::StreamId;
 #[cfg(feature = "cudarc-0-19")]
 use super::tracking::Borrow;
 use crate::base::{Error, Result};
+
+pub(super) const OTHER_STREAM: &str =
+    "the device memory belongs to another stream, which could free it too early";
 
 /// Elements in device memory, without their type or lifetime.
 #[derive(Clone, Copy, Debug)]
@@ -14,18 +17,30 @@ pub(crate) struct DeviceData {
     address: u64,
     element_size: usize,
     pub len: usize,
-    /// The stream that will free the memory, where it is known.
-    stream: Option<StreamId>,
+    owner: Owner,
+}
+
+/// What keeps borrowed memory allocated while queued work uses it.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Owner {
+    /// The caller has promised to.
+    Caller,
+    /// It is freed in the order of this stream.
+    Stream(StreamId),
+    /// Nothing does, for this reason, so every use is refused.
+    #[cfg(feature = "cudarc-0-19")]
+    Unknown(&'static str),
 }
 
 impl DeviceData {
     /// The address, for work on `stream`. Memory that is freed in the order of that same stream
     /// outlives all the work queued before its owner is dropped.
     pub fn address(&self, stream: &Stream) -> Result<u64> {
-        if self.stream.is_some_and(|owner| owner != stream.id()) {
-            return Err(Error::Usage(
-                "the device memory belongs to another stream, which could free it too early",
-            ));
+        match self.owner {
+            Owner::Stream(owner) if owner != stream.id() => return Err(Error::Usage(OTHER_STREAM)),
+            #[cfg(feature = "cudarc-0-19")]
+            Owner::Unknown(reason) => return Err(Error::Usage(reason)),
+            Owner::Caller | Owner::Stream(_) => {}
         }
         if self.len > 0 && (self.address == 0 || !self.address.is_multiple_of(self.element_size as u64)) {
             let expected = format_args!("a non-null multiple of the element size {}", self.element_size);
@@ -51,12 +66,15 @@ impl<'a, T> DeviceSlice<'a, T> {
     /// allocated and unchanged until that stream has run the work that they are given to (or, under
     /// capture, every launch of the graph).
     pub unsafe fn from_raw(address: u64, len: usize) -> Self {
-        Self::new(address, len, None)
+        // SAFETY: the caller has promised it.
+        unsafe { Self::new(address, len, Owner::Caller) }
     }
 
-    pub(super) fn new(address: u64, len: usize, stream: Option<StreamId>) -> Self {
+    /// # Safety
+    /// As [`from_raw`](Self::from_raw), for every use that `owner` lets through.
+    pub(super) unsafe fn new(address: u64, len: usize, owner: Owner) -> Self {
         Self {
-            data: DeviceData { address, element_size: size_of::<T>(), len, stream },
+            data: DeviceData { address, element_size: size_of::<T>(), len, owner },
             #[cfg(feature = "cudarc-0-19")]
             _borrow: None,
             _elements: PhantomData,
@@ -97,7 +115,8 @@ impl<T> DeviceSliceMut<'_, T> {
     /// # Safety
     /// As [`DeviceSlice::from_raw`]; they must also be writable, and overlap no other argument.
     pub unsafe fn from_raw(address: u64, len: usize) -> Self {
-        Self(DeviceSlice::new(address, len, None))
+        // SAFETY: the caller has promised it.
+        Self(unsafe { DeviceSlice::from_raw(address, len) })
     }
 
     /// The number of elements.

@@ -6,54 +6,11 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self as cu, CUdevice_attribute as Attribute};
 use cudarc::driver::{CudaContext, CudaStream, result};
 
-use super::context::{Entered, KeptContext, Relaxed};
+use super::context::{Entered, KeptContext, Relaxed, StreamId};
 use super::driver::{self, During};
 use super::handover::Handover;
 use super::leftovers::{self, Memory};
-use super::sys;
 use crate::base::{Error, Result};
-use crate::logits::{Data, Dtype, Logits};
-
-/// `CU_STREAM_PER_THREAD`: one handle that names a different stream on each thread.
-const PER_THREAD: usize = 2;
-
-/// The handles of a context and a stream, as numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct StreamId {
-    context: usize,
-    stream: usize,
-}
-
-impl StreamId {
-    pub(super) fn of(stream: &CudaStream) -> Self {
-        Self { context: stream.context().cu_ctx() as usize, stream: stream.cu_stream() as usize }
-    }
-
-    pub(super) fn context(self) -> cu::CUcontext {
-        self.context as cu::CUcontext
-    }
-
-    pub(super) fn handle(self) -> cu::CUstream {
-        self.stream as cu::CUstream
-    }
-
-    pub(super) fn is_per_thread(self) -> bool {
-        self.stream == PER_THREAD
-    }
-
-    /// The stream is alive, and its context is entered.
-    pub(super) fn is_capturing(self) -> Result<bool> {
-        // SAFETY: the stream is alive.
-        let status = unsafe { result::stream::is_capturing(self.handle()) };
-        if status.as_ref().is_err_and(|error| error.0 == cu::CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
-            return Err(Error::Usage(
-                "the legacy default stream cannot be used while another is being captured",
-            ));
-        }
-        let status = status.during("querying the stream")?;
-        Ok(status != cu::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
-    }
-}
 
 /// The stream on which a sampler or a top-k queues its work. Clones name the same stream.
 ///
@@ -80,7 +37,7 @@ struct Inner {
 impl Drop for Inner {
     fn drop(&mut self) {
         let _kept = KeptContext::new();
-        let entered = Entered::new(self.id.context());
+        let entered = Entered::new(self.id);
         if entered.is_ok() && matches!(self.id.is_capturing(), Ok(false)) {
             leftovers::free(self.id);
         }
@@ -146,7 +103,7 @@ impl Stream {
     }
 
     fn describe(id: StreamId, owner: Option<Arc<CudaStream>>) -> Result<Self> {
-        let _entered = Entered::new(id.context())?;
+        let _entered = Entered::new(id)?;
         let mut device = 0;
         // SAFETY: a context is current, and the pointer is to a local.
         unsafe { cu::cuCtxGetDevice(&mut device) }.result().during("finding the device")?;
@@ -189,7 +146,7 @@ impl Stream {
     /// Until the guard is dropped, the context is current and the captures of other streams are no
     /// obstacle. Work must be queued only while a guard lives.
     pub(crate) fn bind(&self) -> Result<Bound> {
-        let entered = Entered::new(self.0.id.context())?;
+        let entered = Entered::new(self.0.id)?;
         self.0.handover.as_ref().map_or(Ok(()), Handover::begin)?;
         Ok(Bound { _entered: entered, stream: self.clone() })
     }
@@ -218,6 +175,15 @@ impl Stream {
         }
     }
 
+    /// Queues a copy of `size` bytes within the device.
+    ///
+    /// # Safety
+    /// Both ranges stay allocated until the copy has run, and `to` may be written.
+    pub(super) unsafe fn copy(&self, to: u64, from: u64, size: usize) -> Result<()> {
+        // SAFETY: the stream is alive, and the caller vouches for the ranges.
+        unsafe { result::memcpy_dtod_async(to, from, size, self.handle()) }.during("copying on the device")
+    }
+
     pub(super) fn handle(&self) -> cu::CUstream {
         self.0.id.handle()
     }
@@ -233,33 +199,6 @@ impl Stream {
     pub(crate) fn multiprocessors(&self) -> u32 {
         self.0.multiprocessors
     }
-
-    /// `logits` as the kernels take them, if they are in device memory. Their width is within the
-    /// library's limit.
-    pub(crate) fn matrix(&self, logits: Logits<'_>) -> Result<Option<sys::logitguard_matrix>> {
-        let Data::Device(data) = logits.data() else { return Ok(None) };
-        matrix(data.address(self)?, logits.dtype(), logits.rows(), logits.width(), logits.stride()).map(Some)
-    }
-}
-
-pub(super) fn matrix(
-    address: u64,
-    dtype: Dtype,
-    rows: usize,
-    width: usize,
-    stride: usize,
-) -> Result<sys::logitguard_matrix> {
-    Ok(sys::logitguard_matrix {
-        data: address as *const c_void,
-        stride: stride as u64,
-        rows: rows.try_into().map_err(|_| Error::shape("the rows of logits", rows, "fewer than 2^32"))?,
-        width: width as u32,
-        dtype: match dtype {
-            Dtype::F32 => sys::LOGITGUARD_F32,
-            Dtype::F16 => sys::LOGITGUARD_F16,
-            Dtype::Bf16 => sys::LOGITGUARD_BF16,
-        },
-    })
 }
 
 /// Shows that a stream's context is current, and puts the caller's back when it is dropped.

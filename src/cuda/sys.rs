@@ -1,6 +1,6 @@
 //! The kernels' C interface. `scripts/bindings` writes this file from `csrc/logitguard.h`.
 
-#![allow(dead_code, missing_docs, non_camel_case_types, unsafe_code, clippy::undocumented_unsafe_blocks)]
+#![allow(dead_code, missing_docs, non_camel_case_types, unsafe_code)]
 
 pub const LOGITGUARD_F32: u32 = 0;
 pub const LOGITGUARD_F16: u32 = 1;
@@ -47,17 +47,8 @@ pub struct logitguard_matrix {
     pub width: u32,
     pub dtype: u32,
 }
-impl Default for logitguard_matrix {
-    fn default() -> Self {
-        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
 #[repr(C)]
-#[derive(Debug, Default, Copy, Clone)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct logitguard_verdict {
     pub nan_count: u32,
     pub has_inf: u32,
@@ -68,15 +59,6 @@ pub struct logitguard_workspace {
     pub maxima: *mut u32,
     pub verdicts: *mut logitguard_verdict,
     pub counters: *mut u64,
-}
-impl Default for logitguard_workspace {
-    fn default() -> Self {
-        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -90,17 +72,8 @@ pub struct logitguard_topk_args {
     pub values: *mut f32,
     pub nan_counts: *mut i32,
 }
-impl Default for logitguard_topk_args {
-    fn default() -> Self {
-        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
 #[repr(C)]
-#[derive(Debug, Default, Copy, Clone)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct logitguard_touched {
     pub id: u32,
     pub count: u32,
@@ -108,19 +81,19 @@ pub struct logitguard_touched {
     pub in_prompt: u32,
 }
 #[repr(C)]
-#[derive(Debug, Default, Copy, Clone)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct logitguard_list {
     pub at: u32,
     pub count: u32,
 }
 #[repr(C)]
-#[derive(Debug, Default, Copy, Clone)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct logitguard_word {
     pub tokens: logitguard_list,
     pub generated_only: u32,
 }
 #[repr(C)]
-#[derive(Debug, Default, Copy, Clone)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct logitguard_request {
     pub seed: u64,
     pub share: u64,
@@ -159,7 +132,7 @@ pub struct logitguard_request {
     pub capacity: u32,
 }
 #[repr(C)]
-#[derive(Debug, Default, Copy, Clone)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct logitguard_step {
     pub masks: u64,
     pub drafts: u64,
@@ -173,7 +146,7 @@ pub struct logitguard_step {
     pub unused: u32,
 }
 #[repr(C)]
-#[derive(Debug, Default, Copy, Clone)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct logitguard_step_row {
     pub request: u64,
     pub span: u32,
@@ -184,7 +157,7 @@ pub struct logitguard_step_row {
     pub scored: u32,
 }
 #[repr(C)]
-#[derive(Debug, Default, Copy, Clone)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct logitguard_span_result {
     pub step: u32,
     pub length_before: u32,
@@ -195,7 +168,7 @@ pub struct logitguard_span_result {
     pub incident_has_mask: u32,
 }
 #[repr(C)]
-#[derive(Debug, Default, Copy, Clone)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct logitguard_row_result {
     pub verdict: logitguard_verdict,
     pub token: u32,
@@ -211,15 +184,6 @@ pub struct logitguard_sample_args {
     pub scratch: *mut ::core::ffi::c_void,
     pub last_tokens: *mut u32,
     pub accepted: *mut u32,
-}
-impl Default for logitguard_sample_args {
-    fn default() -> Self {
-        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
 }
 unsafe extern "C" {
     pub fn logitguard_counter_slots() -> u32;

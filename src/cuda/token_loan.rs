@@ -1,11 +1,12 @@
 //! Token ids in device memory, lent for the length of one call to a value that has no lifetime.
+//!
+//! A model gets the last step's tokens through its `Batch`, which it may clone and keep. So the loan is
+//! checked at run time: it is a shared cell, which the lender empties when the call is over.
 
 use std::sync::Arc;
 
-use cudarc::driver::result;
 use parking_lot::Mutex;
 
-use super::driver::During;
 use super::{DeviceSlice, DeviceSliceMut, Stream};
 use crate::base::{Error, Result, TokenId};
 
@@ -60,15 +61,7 @@ impl Loan {
             let [from, to, size] = [run[0].0, run[0].1, run.len()].map(|ids| ids * size_of::<TokenId>());
             // SAFETY: both ranges are inside their slices. Those are borrowed, the source for as long as
             // the lock finds it lent, and a slice outlives the work queued while it is borrowed.
-            unsafe {
-                result::memcpy_dtod_async(
-                    target + to as u64,
-                    lent.address + from as u64,
-                    size,
-                    lent.stream.handle(),
-                )
-            }
-            .during("copying on the device")?;
+            unsafe { lent.stream.copy(target + to as u64, lent.address + from as u64, size) }?;
         }
         lent.copied = true;
         Ok(())

@@ -8,9 +8,8 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaStream, SyncOnDrop};
 
-use super::context::{Entered, KeptContext};
+use super::context::{Entered, KeptContext, StreamId};
 use super::leftovers;
-use super::stream::StreamId;
 use crate::base::Error;
 
 /// Tells cudarc, when it is dropped, that the work which uses a slice has been queued.
@@ -32,7 +31,7 @@ impl<'a> Borrow<'a> {
 impl Drop for Borrow<'_> {
     fn drop(&mut self) {
         let Some(guard) = self.guard.take() else { return };
-        let _entered = Entered::new(self.stream.context());
+        let _entered = Entered::new(self.stream);
         if is_held(self.stream) { std::mem::forget(guard) } else { drop(guard) }
     }
 }
@@ -51,7 +50,7 @@ impl<'a> Detour<'a> {
         if !(context.is_event_tracking() && context.is_in_multi_stream_mode()) {
             return None;
         }
-        let entered = Entered::new(context.cu_ctx()).ok()?;
+        let entered = Entered::new(StreamId::of(stream)).ok()?;
         if !is_held(StreamId::of(stream)) {
             return None;
         }

@@ -249,11 +249,6 @@ impl<'a> std::ops::Deref for HostRows<'a> {
     }
 }
 
-/// The elements of row `index` that count, under optional `lengths` of any sign and size.
-pub(crate) fn clamp_length(lengths: Option<&[i32]>, index: usize, width: usize) -> usize {
-    lengths.map_or(width, |lengths| usize::try_from(lengths[index]).unwrap_or(0).min(width))
-}
-
 impl std::fmt::Debug for Logits<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Logits({} x {} {:?})", self.rows, self.stride, self.dtype)

@@ -14,6 +14,8 @@ mod costs;
 mod failures;
 mod graphs;
 mod inputs;
+#[cfg(feature = "cudarc-0-19")]
+mod outputs;
 mod paths;
 mod random;
 mod spans;

@@ -38,7 +38,9 @@ fn small_grid_a_row_that_changes_under_the_kernels_is_a_fault() {
             nan_counts: (lengths_and_counts.address() + 4) as _,
             indices: indices.address() as _,
             k: K as u32,
-            ..Default::default()
+            ascending_ids: 0,
+            ties_to_highest: 0,
+            values: std::ptr::null_mut(),
         };
         let workspace = sys::logitguard_workspace {
             maxima: maxima.address() as _,

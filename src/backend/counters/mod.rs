@@ -30,6 +30,8 @@ use std::borrow::Cow;
 
 pub use logger::{CounterLogger, Rank};
 
+use crate::base::Result;
+
 const FIVE: [&str; 5] = ["rows", "overflow", "fallbacks", "faults", "switch"];
 const TEN: [&str; 10] = [
     "rows",
@@ -87,6 +89,14 @@ impl Counters {
         let fields: String = fields.iter().map(|(name, value)| format!(" {name}={value}")).collect();
         format!("topk-exact-counters rank={rank}{fields}")
     }
+}
+
+/// The part of a backend that keeps counters. Each call comes after the work queued so far.
+pub(crate) trait Counted {
+    fn counters(&mut self) -> Result<Counters>;
+
+    /// Returns the counters, and starts them again from zero.
+    fn take_counters(&mut self) -> Result<Counters>;
 }
 
 /// The counters of a host backend, which splits no row and has no invariant to report on.

@@ -1,13 +1,14 @@
 //! The host side of the kernels in `csrc/`.
 #![allow(unsafe_code)]
 
+mod buffers;
 mod layout;
+mod matrix;
 mod resident;
 mod results;
 mod sampler;
-mod stage;
 mod topk;
 mod workspace;
 
-pub(crate) use sampler::{CudaSampler, STAGES};
-pub(crate) use topk::{CudaTopK, TopKAddresses};
+pub(crate) use sampler::{CudaSampler, MAX_STEPS};
+pub(crate) use topk::CudaTopK;

@@ -1,4 +1,7 @@
 //! A request's copy in device memory: one block of the arena, laid out as `logitguard_request` says.
+//!
+//! The block starts with that struct, the head. The request's lists follow, and the head holds the offset
+//! and length of each. The kernels add to two of them, the penalised tokens and the history.
 
 use std::collections::BTreeSet;
 
@@ -18,9 +21,11 @@ use crate::rules::request::{RESERVED_OUTPUT, Request};
 const SHORT_HISTORY: usize = 64;
 
 pub(super) struct Resident {
-    block: Block,
+    pub block: Block,
     /// The longest history that fits; none once the copy must be replaced.
     pub capacity: Option<usize>,
+    /// The pairs of logprobs in each row of its results.
+    pub top: usize,
 }
 
 /// The start of the block, as it is put together.
@@ -68,16 +73,7 @@ impl Resident {
             arena.give_back(block);
             return Err(error);
         }
-        Ok(Self { block, capacity: Some(capacity) })
-    }
-
-    pub fn address(&self) -> u64 {
-        self.block.address()
-    }
-
-    /// Lets a later request have the memory, after the steps queued so far.
-    pub fn free(self, arena: &mut Arena) {
-        arena.give_back(self.block);
+        Ok(Self { block, capacity: Some(capacity), top: state.params.logprobs().unwrap_or(0) })
     }
 
     /// The bytes that a request with penalties and a short history takes, without any list.

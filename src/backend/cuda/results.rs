@@ -6,8 +6,8 @@
 
 use super::layout::{row_result_words, words};
 use crate::backend::logprobs::Logprobs;
-use crate::backend::plan::SpanResult;
 use crate::backend::row::{Sampled, Verdict};
+use crate::backend::step::SpanResult;
 use crate::cuda::sys;
 use crate::rules::config::SamplerConfig;
 use crate::rules::end::{End, Fault, Finish};
@@ -35,8 +35,8 @@ fn read<T: bytemuck::Pod>(packed: &[u32]) -> T {
     bytemuck::pod_read_unaligned(bytemuck::cast_slice(&packed[..words::<T>()]))
 }
 
-/// The step that wrote a request's `packed` result.
-pub(super) fn step_number(packed: &[u32]) -> u32 {
+/// The stamp of the step that wrote a span's `packed` result.
+pub(super) fn stamp(packed: &[u32]) -> u32 {
     read::<sys::logitguard_span_result>(packed).step
 }
 
@@ -52,7 +52,7 @@ pub(super) fn next_stamp(last: u32) -> u32 {
 
 impl SpanResult {
     /// Discards what the device reported. `end` is the request's, which fails unless it has ended.
-    pub fn refute(&mut self, end: &mut Option<End>) {
+    pub(super) fn refute(&mut self, end: &mut Option<End>) {
         self.reset(0, None);
         (self.device_fault, self.failed_by_device) = (true, end.is_none());
         self.end = Some(*end.get_or_insert(End::Fault(Fault::Device)));

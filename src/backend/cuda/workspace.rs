@@ -1,6 +1,6 @@
 //! The scratch memory and the counters that the selection kernels share.
 
-use crate::backend::counters::Counters;
+use crate::backend::counters::{Counted, Counters};
 use crate::base::Result;
 use crate::cuda::memory::DeviceBuffer;
 use crate::cuda::{Stream, sys};
@@ -62,18 +62,25 @@ impl Workspace {
         }
     }
 
-    pub fn counters(&self) -> Result<Counters> {
+    fn zero_counters(&self) -> Result<()> {
+        let _bound = self.stream.bind_uncaptured()?;
+        let switches = [sys::LOGITGUARD_COUNTER_SWITCH, sys::LOGITGUARD_COUNTER_SWITCH_LARGE];
+        let slots: Vec<u64> =
+            (0..counter_slots() as u32).map(|slot| switches.contains(&slot).into()).collect();
+        self.counters.write(0, &slots)
+    }
+}
+
+impl Counted for Workspace {
+    fn counters(&mut self) -> Result<Counters> {
         let _bound = self.stream.bind_uncaptured()?;
         let mut slots = vec![0; counter_slots()];
         self.counters.read(0, &mut slots)?;
         Ok(Counters::from_slots(slots))
     }
 
-    pub fn zero_counters(&self) -> Result<()> {
-        let _bound = self.stream.bind_uncaptured()?;
-        let switches = [sys::LOGITGUARD_COUNTER_SWITCH, sys::LOGITGUARD_COUNTER_SWITCH_LARGE];
-        let slots: Vec<u64> =
-            (0..counter_slots() as u32).map(|slot| switches.contains(&slot).into()).collect();
-        self.counters.write(0, &slots)
+    fn take_counters(&mut self) -> Result<Counters> {
+        let counters = self.counters()?;
+        self.zero_counters().map(|()| counters)
     }
 }

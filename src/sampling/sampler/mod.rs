@@ -1,37 +1,35 @@
 //! The sampler: the way in for engines that have their own model loop.
+//!
+//! This file admits, edits and releases requests, and `submit.rs` runs steps. Both leave the work to a
+//! backend, through the trait in `backend.rs`.
 
+mod backend;
 #[cfg(feature = "cuda")]
 mod cuda;
-#[cfg(feature = "cuda")]
-mod device;
-#[cfg(feature = "cuda")]
-mod known_answer;
+mod host;
 mod outcome;
+mod results;
 mod score;
-#[cfg(feature = "cuda")]
-mod settle;
 mod slots;
 mod step;
 mod submit;
-mod unread;
 
 pub use outcome::{Outcome, Outcomes, Ticket};
 pub use score::Score;
 pub use slots::Slot;
 pub use step::{GrammarMasks, Step};
-pub(crate) use unread::UnreadToken;
+pub(crate) use submit::UnreadToken;
 
 use crate::backend::Backend;
-use crate::backend::host::Host;
-use crate::backend::plan::Plan;
 use crate::base::{Error, Result, TokenId, check_ids, check_range};
 use crate::rules::config::SamplerConfig;
 use crate::rules::params::SamplingParams;
 use crate::rules::request::Request;
 use crate::rules::state::RequestState;
-use outcome::Records;
+use backend::StepBackend;
+use host::HostBackend;
 use slots::Slots;
-use submit::{Phase, Site};
+use step::{CurrentStep, Phase};
 
 /// Turns rows of logits into tokens for many requests at once, and fails the requests whose rows
 /// are corrupt.
@@ -58,18 +56,10 @@ use submit::{Phase, Site};
 pub struct Sampler {
     id: u64,
     config: SamplerConfig,
-    backend: Backend,
-    site: Site,
+    kind: Backend,
+    backend: Box<dyn StepBackend>,
     slots: Slots,
-    phase: Phase,
-    plan: Plan,
-    /// How many steps have been prepared, which numbers the plan.
-    prepared_steps: u64,
-    /// The slots of the plan's spans.
-    planned: Vec<Slot>,
-    #[expect(clippy::vec_box, reason = "requests move here from their slots, by pointer")]
-    lent: Vec<Box<Request>>,
-    records: Records,
+    step: CurrentStep,
 }
 
 impl Sampler {
@@ -92,23 +82,12 @@ impl Sampler {
         if backend == Backend::Cuda {
             return Self::cuda(config, &crate::cuda::Stream::new(0)?);
         }
-        Ok(Self::on(Site::Host(Host::new(backend, &config)?), backend, config))
+        Ok(Self::on(HostBackend::new(backend, &config)?, backend, config))
     }
 
-    fn on(site: Site, backend: Backend, config: SamplerConfig) -> Self {
-        Self {
-            id: crate::base::unique(),
-            site,
-            config,
-            backend,
-            slots: Slots::default(),
-            phase: Phase::Idle,
-            plan: Plan::default(),
-            prepared_steps: 0,
-            planned: Vec::new(),
-            lent: Vec::new(),
-            records: Records::default(),
-        }
+    fn on(backend: impl StepBackend, kind: Backend, config: SamplerConfig) -> Self {
+        let (slots, step) = Default::default();
+        Self { id: crate::base::unique(), config, kind, backend: Box::new(backend), slots, step }
     }
 
     /// The settings.
@@ -118,7 +97,7 @@ impl Sampler {
 
     /// Where the work is done.
     pub fn backend(&self) -> Backend {
-        self.backend
+        self.kind
     }
 
     /// Slots that are not taken.
@@ -158,12 +137,7 @@ impl Sampler {
             return Err(Error::SlotsFull { max_slots: self.config.max_slots() });
         }
         let slot = self.slots.insert(request);
-        #[cfg(feature = "cuda")]
-        if let Site::Device(device) = &mut self.site {
-            device
-                .place(&mut self.slots, &self.config, slot, 0)
-                .inspect_err(|_| _ = self.slots.remove(slot))?;
-        }
+        self.backend.admit(slot, self.slots.get(slot)?).inspect_err(|_| _ = self.slots.remove(slot))?;
         Ok(slot)
     }
 
@@ -175,12 +149,9 @@ impl Sampler {
     /// capture.
     pub fn release(&mut self, slot: Slot) -> Result<RequestState> {
         self.check_unprepared(slot)?;
-        #[cfg(feature = "cuda")]
-        if let (end, Site::Device(device)) = (self.state(slot)?.end(), &mut self.site) {
-            device.evict(slot)?;
-            device.detach(slot, end);
-        }
-        Ok(self.slots.remove(slot)?.state)
+        self.state(slot)?;
+        self.backend.evict(slot)?;
+        self.slots.release(slot)
     }
 
     /// Frees a slot and drops its request, as for a cancellation. Steps that have been submitted still
@@ -190,11 +161,9 @@ impl Sampler {
     /// As [`release`](Self::release).
     pub fn discard(&mut self, slot: Slot) -> Result<()> {
         self.check_unprepared(slot)?;
-        #[cfg(feature = "cuda")]
-        if let (_, Site::Device(device)) = (self.slots.get(slot)?, &mut self.site) {
-            device.discard(slot)?;
-        }
-        self.slots.discard(slot)
+        self.slots.get(slot)?;
+        self.backend.evict(slot)?;
+        self.slots.remove(slot).map(drop)
     }
 
     /// A request as every step submitted so far has left it. On a device this waits for those steps,
@@ -207,9 +176,8 @@ impl Sampler {
     }
 
     pub(crate) fn state_and_config(&mut self, slot: Slot) -> Result<(&RequestState, &SamplerConfig)> {
-        #[cfg(feature = "cuda")]
-        if let (None, Site::Device(device)) = (self.slots.get(slot)?.state.end, &mut self.site) {
-            device.catch_up(&mut self.slots, &self.config, slot)?;
+        if self.slots.get(slot)?.state.end.is_none() {
+            self.backend.catch_up(&mut self.slots, slot)?;
         }
         Ok((&self.slots.get(slot)?.state, &self.config))
     }
@@ -252,18 +220,15 @@ impl Sampler {
         change: impl FnOnce(&mut Request, &SamplerConfig) -> Result<()>,
     ) -> Result<&RequestState> {
         self.check_unprepared(slot)?;
-        #[cfg(feature = "cuda")]
-        if let (_, Site::Device(device)) = (self.slots.get(slot)?, &mut self.site) {
-            device.catch_up(&mut self.slots, &self.config, slot)?;
-            device.evict(slot)?;
-        }
+        self.backend.catch_up(&mut self.slots, slot)?;
+        self.backend.evict(slot)?;
         let request = self.slots.get(slot)?;
         change(request, &self.config)?;
         Ok(&request.state)
     }
 
     fn check_unprepared(&self, slot: Slot) -> Result<()> {
-        if !matches!(self.phase, Phase::Idle) && self.planned.contains(&slot) {
+        if self.step.phase != Phase::Idle && self.step.slots.contains(&slot) {
             return Err(Error::Usage("the slot is part of a prepared step: collect that step first"));
         }
         Ok(())
@@ -273,7 +238,7 @@ impl Sampler {
 impl std::fmt::Debug for Sampler {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Sampler")
-            .field("backend", &self.backend)
+            .field("backend", &self.kind)
             .field("config", &self.config)
             .field("live_slots", &self.slots.live())
             .finish_non_exhaustive()

@@ -1,65 +1,16 @@
 //! Tickets, and the outcomes that they are exchanged for.
-//!
-//! Both are owned and share one reference-counted record of the step. The sampler reuses a record
-//! once nothing else points to it, so steps do not allocate, and nothing that the caller keeps,
-//! drops or forgets can be overwritten.
 
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-use super::{Score, Slot};
+use super::results::SharedResults;
+use super::score::Score;
+use super::slots::Slot;
 use crate::backend::incident::Incident;
 use crate::backend::logprobs::Logprobs;
-use crate::backend::plan::SpanResult;
+use crate::backend::step::SpanResult;
 use crate::base::{Error, TokenId};
 use crate::rules::end::{End, Fault, Finish};
-
-/// Records that a sampler keeps for reuse: two steps in flight, and two whose outcomes are held.
-const KEPT_RECORDS: usize = 4;
-
-/// Empty until the step's results are on the host.
-pub(super) type Record = OnceLock<Results>;
-
-#[derive(Default)]
-pub(super) struct Results {
-    pub slots: Vec<Slot>,
-    pub scored: usize,
-    /// Whether the sampler queued the step's kernels itself, so that the device owes it results.
-    #[cfg(feature = "cuda")]
-    pub launched: bool,
-    /// One for each slot, then one for each scored row, and perhaps spare ones.
-    pub spans: Vec<SpanResult>,
-    /// Why the step has no outcomes. The one wait for it takes this.
-    pub error: Mutex<Option<Error>>,
-}
-
-#[derive(Default)]
-pub(super) struct Records(Vec<Arc<Record>>);
-
-impl Records {
-    /// An empty record that no one else holds, and the buffers to fill for a step of `slots`.
-    pub fn blank(&mut self, slots: &[Slot], scored: usize) -> (Arc<Record>, Results) {
-        let reused = self.0.iter_mut().find_map(|record| {
-            let results = Arc::get_mut(record)?.take();
-            Some((Arc::clone(record), results.unwrap_or_default()))
-        });
-        let (record, mut results) = reused.unwrap_or_else(|| {
-            if self.0.len() == KEPT_RECORDS {
-                self.0.remove(0);
-            }
-            let record = Arc::<Record>::default();
-            self.0.push(Arc::clone(&record));
-            (record, Results::default())
-        });
-        slots.clone_into(&mut results.slots);
-        results.spans.resize_with(results.spans.len().max(slots.len() + scored), SpanResult::default);
-        results.scored = scored;
-        *results.error.get_mut() = None;
-        (record, results)
-    }
-}
 
 /// A submitted step, to be exchanged for its outcomes by [`Sampler::wait`](super::Sampler::wait).
 ///
@@ -68,7 +19,7 @@ impl Records {
 #[must_use = "the ticket is the way to the step's tokens and faults"]
 pub struct Ticket {
     pub(super) sampler: u64,
-    pub(super) record: Arc<Record>,
+    pub(super) shared: Arc<SharedResults>,
 }
 
 impl std::fmt::Debug for Ticket {
@@ -81,22 +32,22 @@ impl std::fmt::Debug for Ticket {
 #[derive(Clone)]
 #[must_use = "outcomes carry the step's faults"]
 pub struct Outcomes {
-    record: Arc<Record>,
+    shared: Arc<SharedResults>,
     unread: Range<usize>,
 }
 
 impl Outcomes {
     /// The results of the step's scored rows, in the order in which they were given.
     pub fn scores(&self) -> impl ExactSizeIterator<Item = Score> + use<> {
-        let (record, results) = (Arc::clone(&self.record), self.record.wait());
+        let (shared, results) = (Arc::clone(&self.shared), self.shared.wait());
         (results.slots.len()..results.slots.len() + results.scored)
-            .map(move |index| Score { record: Arc::clone(&record), index })
+            .map(move |index| Score { shared: Arc::clone(&shared), index })
     }
 
-    /// `record` has been filled in, so no wait for it blocks.
-    pub(super) fn new(record: Arc<Record>) -> Result<Self, Error> {
-        let error = record.wait().error.lock().take();
-        error.map_or(Ok(Self { unread: 0..record.wait().slots.len(), record }), Err)
+    /// `shared` has been filled in, so no wait for it blocks.
+    pub(super) fn new(shared: Arc<SharedResults>) -> Result<Self, Error> {
+        let error = shared.wait().error.lock().take();
+        error.map_or(Ok(Self { unread: 0..shared.wait().slots.len(), shared }), Err)
     }
 }
 
@@ -104,7 +55,7 @@ impl Iterator for Outcomes {
     type Item = Outcome;
 
     fn next(&mut self) -> Option<Outcome> {
-        self.unread.next().map(|index| Outcome { record: Arc::clone(&self.record), index })
+        self.unread.next().map(|index| Outcome { shared: Arc::clone(&self.shared), index })
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
@@ -138,18 +89,18 @@ impl std::fmt::Debug for Outcomes {
 #[derive(Clone)]
 #[must_use = "an outcome may carry a fault"]
 pub struct Outcome {
-    record: Arc<Record>,
+    shared: Arc<SharedResults>,
     index: usize,
 }
 
 impl Outcome {
     fn result(&self) -> &SpanResult {
-        &self.record.wait().spans[self.index]
+        &self.shared.wait().spans[self.index]
     }
 
     /// The request's slot.
     pub fn slot(&self) -> Slot {
-        self.record.wait().slots[self.index]
+        self.shared.wait().slots[self.index]
     }
 
     /// The new tokens: one, or more where drafts came true. A stopping token is included.

@@ -2,24 +2,21 @@
 
 use std::sync::Arc;
 
-use super::outcome::Record;
-use super::{Sampler, Step};
+use super::results::SharedResults;
 use crate::backend::logprobs::Logprobs;
-use crate::backend::plan::SpanResult;
-use crate::base::{Result, TokenId};
-use crate::logits::Logits;
+use crate::backend::step::SpanResult;
 use crate::rules::end::{End, Fault};
 
-/// What a step found for one scored row. See [`Step::with_scored`].
+/// What a step found for one scored row. See [`Step::with_scored`](super::Step::with_scored).
 #[derive(Clone)]
 pub struct Score {
-    pub(super) record: Arc<Record>,
+    pub(super) shared: Arc<SharedResults>,
     pub(super) index: usize,
 }
 
 impl Score {
     fn result(&self) -> &SpanResult {
-        &self.record.wait().spans[self.index]
+        &self.shared.wait().spans[self.index]
     }
 
     /// The raw logprob and the rank of the given token, and the best tokens of the row. A token whose
@@ -53,26 +50,5 @@ impl Score {
 impl std::fmt::Debug for Score {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Score").field(&self.logprobs()).finish()
-    }
-}
-
-impl Sampler {
-    /// Scores `tokens[i]` against row `i`, with the `top` best tokens of each row, and waits for the
-    /// result. For prompt logprobs, pass the rows of a prompt's positions and the tokens that follow them.
-    ///
-    /// ```
-    /// # use logitguard::{Logits, Sampler, SamplerConfig};
-    /// let scores = Sampler::cpu(SamplerConfig::new(3))?.score(Logits::new(&[0.0, 2.0, 1.0], 3)?, &[2], 0)?;
-    /// assert_eq!(scores[0].logprobs().unwrap().rank(), 2);
-    /// # Ok::<(), logitguard::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    /// As [`submit`](Self::submit) and [`wait`](Self::wait).
-    pub fn score(&mut self, logits: Logits<'_>, tokens: &[TokenId], top: usize) -> Result<Vec<Score>> {
-        let (owners, scored) =
-            (vec![None; tokens.len()], tokens.iter().copied().enumerate().collect::<Vec<_>>());
-        let ticket = self.submit(logits, Step::sparse(&owners).with_scored(&scored, top))?;
-        Ok(self.wait(ticket)?.scores().collect())
     }
 }

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::unread::Unread;
 use crate::base::{Error, Result, unique};
 use crate::rules::request::Request;
+use crate::rules::state::RequestState;
 
 /// A request's place in a [`Sampler`](crate::Sampler), from admission to release. After that, or in
 /// another sampler, using it is an error, even when the place has a new request.
@@ -22,23 +22,35 @@ impl Slot {
 }
 
 #[derive(Default)]
-struct Place {
+pub(super) struct Place {
     /// Zero while the place is free.
     generation: u64,
-    request: Option<Box<Request>>,
-    /// The last step that named the slot.
+    pub request: Option<Box<Request>>,
+    /// The number of the last step that named the slot.
     step: u64,
     /// Whether the request failed in a step that had no outcomes, and none has told of it since.
-    lost: bool,
-    unread: Unread,
+    pub lost: bool,
+    pub unread: Unread,
+}
+
+/// A request's part in the steps that have been collected and not read.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Unread {
+    pub rows: usize,
+    /// Whether each of those rows gives it one token, unless it ends.
+    pub predictable: bool,
+    /// The number of the newest of those steps, and the request's row in it.
+    pub newest: (u64, usize),
 }
 
 #[derive(Default)]
 pub(super) struct Slots {
     places: Vec<Place>,
     free: Vec<u32>,
-    /// Discarded requests that unread steps still name. Their outcomes are worked out from them.
-    discarded: HashMap<Slot, Place>,
+    /// Requests that have left while unread steps name them. Their outcomes are worked out from these.
+    pub departed: HashMap<Slot, Place>,
+    #[expect(clippy::vec_box, reason = "requests move here from their places, by pointer")]
+    lent: Vec<Box<Request>>,
 }
 
 impl Slots {
@@ -57,59 +69,26 @@ impl Slots {
         Slot { index, generation }
     }
 
-    pub fn remove(&mut self, slot: Slot) -> Result<Box<Request>> {
-        let request = std::mem::take(self.place(slot)?).request.ok_or_else(|| stale(slot))?;
-        self.free.push(slot.index);
-        Ok(request)
-    }
-
-    /// As [`remove`](Self::remove), but keeps the request aside until its steps have been read.
-    pub fn discard(&mut self, slot: Slot) -> Result<()> {
+    /// Frees a slot. It returns the request, unless unread steps need it, which then stays in `departed`.
+    pub fn remove(&mut self, slot: Slot) -> Result<Option<Box<Request>>> {
         let place = std::mem::take(self.place(slot)?);
         self.free.push(slot.index);
-        if place.unread.steps > 0 {
-            self.discarded.insert(slot, place);
+        if place.unread.rows == 0 {
+            return Ok(place.request);
         }
-        Ok(())
+        self.departed.insert(slot, place);
+        Ok(None)
     }
 
-    /// The request that an unread step names, unless it has been released.
-    #[cfg(feature = "cuda")]
-    pub fn awaited(&mut self, slot: Slot) -> Option<&mut Request> {
-        match self.discarded.contains_key(&slot) {
-            true => self.discarded.get_mut(&slot)?.request.as_deref_mut(),
-            false => self.get(slot).ok(),
-        }
-    }
-
-    /// Notes that a step which names `slot` has been read.
-    #[cfg(feature = "cuda")]
-    pub fn note_read(&mut self, slot: Slot) {
-        if let Some(unread) = self.unread(slot) {
-            unread.steps -= 1;
-        } else if let Some(mut place) = self.discarded.remove(&slot) {
-            place.unread.steps -= 1;
-            self.discarded.extend((place.unread.steps > 0).then_some((slot, place)));
-        }
+    /// Frees a slot and returns its state, which is a copy if unread steps need the request.
+    pub fn release(&mut self, slot: Slot) -> Result<RequestState> {
+        let state = self.remove(slot)?.map(|request| request.state);
+        let copy = || Some(self.departed.get(&slot)?.request.as_ref()?.state.clone());
+        state.or_else(copy).ok_or_else(|| stale(slot))
     }
 
     pub fn get(&mut self, slot: Slot) -> Result<&mut Request> {
         self.place(slot)?.request.as_deref_mut().ok_or_else(|| stale(slot))
-    }
-
-    /// The request in the slot with this index.
-    #[cfg(feature = "cuda")]
-    pub fn at(&self, index: usize) -> Option<&Request> {
-        self.places.get(index)?.request.as_deref()
-    }
-
-    pub fn unread(&mut self, slot: Slot) -> Option<&mut Unread> {
-        Some(&mut self.place(slot).ok()?.unread)
-    }
-
-    #[cfg(feature = "cuda")]
-    pub fn mark_lost(&mut self, slot: Slot) {
-        self.place(slot).into_iter().for_each(|place| place.lost = true);
     }
 
     pub fn take_lost(&mut self, slot: Slot) -> bool {
@@ -121,23 +100,17 @@ impl Slots {
         Ok(std::mem::replace(&mut self.place(slot)?.step, step) != step)
     }
 
-    /// Lends out the requests of live, distinct `slots` side by side in `scratch`, so that threads
-    /// can each change their own.
-    #[expect(clippy::vec_box, reason = "moving a pointer out of its place is cheap")]
-    pub fn lend(
-        &mut self,
-        slots: &[Slot],
-        scratch: &mut Vec<Box<Request>>,
-        work: impl FnOnce(&mut [Box<Request>]),
-    ) {
-        scratch.extend(slots.iter().filter_map(|slot| self.places[slot.index()].request.take()));
-        work(scratch);
-        for (slot, request) in slots.iter().zip(scratch.drain(..)) {
+    /// Lends out the requests of live, distinct `slots` side by side, so that threads can each change
+    /// their own.
+    pub fn lend(&mut self, slots: &[Slot], work: impl FnOnce(&mut [Box<Request>])) {
+        self.lent.extend(slots.iter().filter_map(|slot| self.places[slot.index()].request.take()));
+        work(&mut self.lent);
+        for (slot, request) in slots.iter().zip(self.lent.drain(..)) {
             self.places[slot.index()].request = Some(request);
         }
     }
 
-    fn place(&mut self, slot: Slot) -> Result<&mut Place> {
+    pub fn place(&mut self, slot: Slot) -> Result<&mut Place> {
         let place = self.places.get_mut(slot.index());
         place.filter(|place| place.generation == slot.generation).ok_or_else(|| stale(slot))
     }

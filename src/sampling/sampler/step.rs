@@ -1,8 +1,8 @@
 //! The inputs of a step besides its logits: whose rows they are, drafts and grammar masks.
 
 use super::slots::{Slot, Slots};
-use crate::backend::plan::{Plan, Span};
-use crate::base::{Error, Result, TokenId, check_ids, check_range, unique};
+use crate::backend::step::{CheckedStep, DeviceWords, Span};
+use crate::base::{Error, Result, TokenId, check_ids, check_range};
 use crate::rules::config::SamplerConfig;
 use crate::rules::masks::{GROUP, push_grammar_mask};
 
@@ -25,7 +25,7 @@ use crate::rules::masks::{GROUP, push_grammar_mask};
 #[derive(Clone, Copy, Debug)]
 pub struct Step<'a> {
     owners: Owners<'a>,
-    drafts: Words<'a>,
+    pub(super) drafts: Words<'a>,
     masks: Option<GrammarMasks<'a>>,
     scored: &'a [(usize, TokenId)],
     scored_top: usize,
@@ -33,19 +33,47 @@ pub struct Step<'a> {
 
 /// Drafts or mask words.
 #[derive(Clone, Copy, Debug)]
-enum Words<'a> {
+pub(super) enum Words<'a> {
     Host(&'a [u32]),
-    #[cfg(feature = "cuda")]
-    Device(crate::cuda::DeviceData),
+    /// With their number.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only CUDA has device memory"))]
+    Device(DeviceWords, usize),
 }
 
 impl Words<'_> {
     fn len(&self) -> usize {
-        match self {
+        match *self {
             Self::Host(words) => words.len(),
-            #[cfg(feature = "cuda")]
-            Self::Device(words) => words.len,
+            Self::Device(_, len) => len,
         }
+    }
+}
+
+/// The step that is being submitted, or the last one. Its buffers serve step after step.
+#[derive(Default)]
+pub(super) struct CurrentStep {
+    /// It counts the sampler's steps from 1, refused ones included.
+    pub number: u64,
+    pub phase: Phase,
+    pub checked: CheckedStep,
+    /// The slot of each span.
+    pub slots: Vec<Slot>,
+}
+
+/// How far a step has come. It is idle again once it has been collected or dropped.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Phase {
+    #[default]
+    Idle,
+    Prepared,
+    Launched,
+}
+
+impl CurrentStep {
+    /// The step, if it is ready for its launch.
+    pub fn prepared(&self) -> Result<&CheckedStep> {
+        let step = (self.phase == Phase::Prepared).then_some(&self.checked);
+        step.ok_or(Error::Usage("launch needs a prepared step"))
     }
 }
 
@@ -80,14 +108,6 @@ impl<'a> Step<'a> {
         self
     }
 
-    /// As [`with_drafts`](Self::with_drafts), for ids in device memory.
-    #[cfg(feature = "cuda")]
-    #[must_use]
-    pub fn with_device_drafts(mut self, drafts: &'a crate::cuda::DeviceSlice<'_, TokenId>) -> Self {
-        self.drafts = Words::Device(drafts.data());
-        self
-    }
-
     /// Sets the grammar masks.
     #[must_use]
     pub fn with_masks(mut self, masks: GrammarMasks<'a>) -> Self {
@@ -104,7 +124,7 @@ impl<'a> Step<'a> {
         self
     }
 
-    fn plan_scored(&self, config: &SamplerConfig, plan: &mut Plan) -> Result<()> {
+    fn check_scored(&self, config: &SamplerConfig, step: &mut CheckedStep) -> Result<()> {
         check_range("logprobs", self.scored_top, 0..=config.max_logprobs())?;
         check_ids("scored tokens", self.scored.iter().map(|(_, token)| token), config.vocab_size())?;
         let mut least = 0;
@@ -116,37 +136,38 @@ impl<'a> Step<'a> {
             }
             least = row + 1;
         }
-        self.scored.clone_into(&mut plan.scored);
-        plan.scored_top = self.scored_top;
+        self.scored.clone_into(&mut step.scored);
+        step.scored_top = self.scored_top;
         Ok(())
     }
 
-    /// Checks the step, and writes it into `plan` and its requests' slots into `requests`.
-    pub(super) fn plan(
+    /// Checks the step, and makes it the `current` one. Consecutive rows of one slot become a span.
+    pub(super) fn check(
         &self,
         slots: &mut Slots,
         config: &SamplerConfig,
-        plan: &mut Plan,
-        requests: &mut Vec<Slot>,
+        current: &mut CurrentStep,
     ) -> Result<()> {
-        plan.rows = match self.owners {
+        current.number += 1;
+        let step = &mut current.checked;
+        step.rows = match self.owners {
             Owners::Dense(slots) => slots.len(),
             Owners::Sparse(slots) => slots.len(),
         };
-        plan.spans.clear();
-        requests.clear();
-        let (step, mut drafts) = (unique(), 0);
-        for row in 0..plan.rows {
+        step.spans.clear();
+        current.slots.clear();
+        let mut drafts = 0;
+        for row in 0..step.rows {
             let owner = match self.owners {
                 Owners::Dense(slots) => Some(slots[row]),
                 Owners::Sparse(slots) => slots[row],
             };
             let Some(slot) = owner else { continue };
-            if slots.claim(slot, step)? {
-                plan.spans.push(Span { slot: slot.index(), rows: row..row + 1, first_draft: drafts });
-                requests.push(slot);
+            if slots.claim(slot, current.number)? {
+                step.spans.push(Span { slot: slot.index(), rows: row..row + 1, first_draft: drafts });
+                current.slots.push(slot);
             } else if let Some(span) =
-                plan.spans.last_mut().filter(|span| span.slot == slot.index() && span.rows.end == row)
+                step.spans.last_mut().filter(|span| span.slot == slot.index() && span.rows.end == row)
             {
                 span.rows.end += 1;
                 drafts += 1;
@@ -159,18 +180,16 @@ impl<'a> Step<'a> {
             let expected = format_args!("{drafts}, one for each row after a request's first");
             return Err(Error::shape("drafts", self.drafts.len(), expected));
         }
-        plan.drafts.clear();
-        plan.mask_of_row.clear();
-        plan.masks.clear();
-        #[cfg(feature = "cuda")]
-        std::mem::take(&mut plan.device);
+        step.drafts.clear();
+        step.mask_of_row.clear();
+        step.masks.clear();
+        (step.device_drafts, step.device_masks) = (None, None);
         match self.drafts {
-            Words::Host(drafts) => plan.drafts.extend_from_slice(drafts),
-            #[cfg(feature = "cuda")]
-            Words::Device(drafts) => plan.device.drafts = Some(drafts),
+            Words::Host(drafts) => step.drafts.extend_from_slice(drafts),
+            Words::Device(drafts, _) => step.device_drafts = Some(drafts),
         }
-        self.plan_scored(config, plan)?;
-        self.masks.map_or(Ok(()), |masks| masks.plan(config.vocab_size(), plan))
+        self.check_scored(config, step)?;
+        self.masks.map_or(Ok(()), |masks| masks.check(config.vocab_size(), step))
     }
 }
 
@@ -206,21 +225,15 @@ impl<'a> From<&'a Vec<Slot>> for Step<'a> {
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct GrammarMasks<'a> {
-    words: Words<'a>,
-    stride: usize,
-    rows: Option<&'a [usize]>,
+    pub(super) words: Words<'a>,
+    pub(super) stride: usize,
+    pub(super) rows: Option<&'a [usize]>,
 }
 
 impl<'a> GrammarMasks<'a> {
     /// One mask of `stride` words for each row of the step.
     pub fn new(words: &'a [u32], stride: usize) -> Self {
         Self { words: Words::Host(words), stride, rows: None }
-    }
-
-    /// As [`new`](Self::new), for words in device memory.
-    #[cfg(feature = "cuda")]
-    pub fn from_device(words: &'a crate::cuda::DeviceSlice<'_, u32>, stride: usize) -> Self {
-        Self { words: Words::Device(words.data()), stride, rows: None }
     }
 
     /// Gives mask `i` to row `rows[i]`, and no mask to the other rows.
@@ -230,8 +243,8 @@ impl<'a> GrammarMasks<'a> {
         self
     }
 
-    fn plan(&self, vocab_size: usize, plan: &mut Plan) -> Result<()> {
-        let count = self.rows.map_or(plan.rows, <[usize]>::len);
+    fn check(&self, vocab_size: usize, step: &mut CheckedStep) -> Result<()> {
+        let count = self.rows.map_or(step.rows, <[usize]>::len);
         if self.stride == 0 || count.checked_mul(self.stride) != Some(self.words.len()) {
             let expected = format_args!(
                 "the words of {count} masks with a positive stride; the stride is {}",
@@ -239,26 +252,25 @@ impl<'a> GrammarMasks<'a> {
             );
             return Err(Error::shape("grammar masks", self.words.len(), expected));
         }
-        plan.mask_of_row.resize(plan.rows, None);
+        step.mask_of_row.resize(step.rows, None);
         for index in 0..count {
             let row = self.rows.map_or(index, |rows| rows[index]);
-            let Some(mask @ None) = plan.mask_of_row.get_mut(row) else {
-                let expected = format_args!("distinct rows below {}", plan.rows);
+            let Some(mask @ None) = step.mask_of_row.get_mut(row) else {
+                let expected = format_args!("distinct rows below {}", step.rows);
                 return Err(Error::invalid("the rows of grammar masks", format_args!("row {row}"), expected));
             };
             *mask = Some(index);
         }
         match self.words {
             Words::Host(words) => {
-                plan.mask_stride = 2 * vocab_size.div_ceil(GROUP);
+                step.mask_stride = 2 * vocab_size.div_ceil(GROUP);
                 words
                     .chunks_exact(self.stride)
-                    .for_each(|mask| push_grammar_mask(&mut plan.masks, mask, vocab_size));
+                    .for_each(|mask| push_grammar_mask(&mut step.masks, mask, vocab_size));
             }
-            #[cfg(feature = "cuda")]
-            Words::Device(words) => {
+            Words::Device(words, _) => {
                 check_range("the stride of grammar masks", self.stride, 1..=i32::MAX as usize)?;
-                (plan.mask_stride, plan.device.masks) = (self.stride, Some(words));
+                (step.mask_stride, step.device_masks) = (self.stride, Some(words));
             }
         }
         Ok(())

@@ -1,29 +1,22 @@
 //! Submitting a step and waiting for it, on the host or on a device.
 
-use std::sync::Arc;
-
-use super::outcome::Record;
-use super::{Outcomes, Sampler, Slot, Step, Ticket};
+use super::Sampler;
+use super::backend::NOT_LAUNCHED;
+use super::outcome::{Outcomes, Ticket};
+use super::score::Score;
+use super::slots::{Slot, Unread};
+use super::step::{Phase, Step};
 use crate::backend::counters::Counters;
-use crate::backend::host::Host;
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, TokenId};
 use crate::logits::Logits;
 
-pub(super) const UNPREPARED: Error = Error::Usage("launch needs a prepared step");
-
-/// Where steps run.
-pub(super) enum Site {
-    Host(Host),
-    #[cfg(feature = "cuda")]
-    Device(Box<super::device::Device>),
-}
-
-/// How far the step that is being submitted has come.
-pub(super) enum Phase {
-    Idle,
-    Prepared,
-    /// On the host, the step has then happened, and has its record.
-    Launched(Option<Arc<Record>>),
+/// A request's newest token, which only the device has.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct UnreadToken {
+    /// Its place in the history, unless the request has ended before it.
+    pub position: usize,
+    /// Its place in `device_tokens`.
+    pub row: usize,
 }
 
 impl Sampler {
@@ -40,7 +33,7 @@ impl Sampler {
         self.collect()
     }
 
-    /// Checks and stages a step. A step that was prepared and not launched is dropped.
+    /// Checks a step, and hands it to the backend. A step that was prepared and not launched is dropped.
     ///
     /// On a device this waits if three steps are unread, and may wait to upload a request again: one
     /// whose history has outgrown its room there, which then doubles, or one that was edited or refuted.
@@ -51,20 +44,14 @@ impl Sampler {
     /// fit; [`Error::Usage`] if the last step was launched and not collected, during a capture, or
     /// for device memory on a host backend; [`Error::Device`].
     pub fn prepare<'a>(&mut self, step: impl Into<Step<'a>>) -> Result<()> {
-        if matches!(self.phase, Phase::Launched(_)) {
+        if self.step.phase == Phase::Launched {
             return Err(Error::Usage("a step was launched and not collected"));
         }
-        self.check_uncaptured()?;
+        self.backend.check_uncaptured()?;
         self.drop_prepared();
-        self.prepared_steps += 1;
-        step.into().plan(&mut self.slots, &self.config, &mut self.plan, &mut self.planned)?;
-        #[cfg(feature = "cuda")]
-        if let Site::Device(device) = &mut self.site {
-            device.prepare(&mut self.slots, &self.config, &self.plan, &self.planned)?;
-        } else if self.plan.device.drafts.or(self.plan.device.masks).is_some() {
-            return Err(Error::Usage("drafts and masks in device memory need the CUDA backend"));
-        }
-        self.enter(Phase::Prepared);
+        step.into().check(&mut self.slots, &self.config, &mut self.step)?;
+        self.backend.prepare(&self.step, &mut self.slots)?;
+        self.step.phase = Phase::Prepared;
         Ok(())
     }
 
@@ -76,25 +63,8 @@ impl Sampler {
     /// vocabulary; [`Error::Usage`] if no step is prepared, or for memory that the backend cannot
     /// use; [`Error::Device`].
     pub fn launch(&mut self, logits: Logits<'_>) -> Result<()> {
-        let plan = matches!(self.phase, Phase::Prepared).then_some(&self.plan);
-        match &mut self.site {
-            Site::Host(host) => {
-                let plan = plan.ok_or(UNPREPARED)?;
-                logits.check(plan.rows, self.config.vocab_size())?;
-                let logits = logits.on_host()?;
-                let (record, mut results) = self.records.blank(&self.planned, plan.scored.len());
-                self.slots.lend(&self.planned, &mut self.lent, |requests| {
-                    host.run(&self.config, plan, logits, requests, &mut results.spans);
-                });
-                record.get_or_init(|| results);
-                self.enter(Phase::Launched(Some(record)));
-            }
-            #[cfg(feature = "cuda")]
-            Site::Device(device) => {
-                if device.launch(&self.config, plan, logits)? {
-                    self.enter(Phase::Launched(None));
-                }
-            }
+        if self.backend.launch(&self.step, &mut self.slots, logits)? {
+            self.step.phase = Phase::Launched;
         }
         Ok(())
     }
@@ -106,47 +76,20 @@ impl Sampler {
     /// [`Error::Usage`] if no step was launched; one that was only prepared is then dropped.
     /// [`Error::Device`].
     pub fn collect(&mut self) -> Result<Ticket> {
-        self.check_uncaptured()?;
-        let record = match (self.enter(Phase::Idle), &mut self.site) {
-            (Phase::Launched(Some(record)), _) => record,
-            #[cfg(feature = "cuda")]
-            (phase @ (Phase::Prepared | Phase::Launched(None)), Site::Device(device)) => {
-                let launched = matches!(phase, Phase::Launched(_));
-                let record =
-                    device.collect(&mut self.records, &self.planned, self.plan.scored.len(), launched)?;
-                self.note_unread(launched);
-                record
-            }
-            _ => return Err(Error::Usage("collect needs a launched step")),
-        };
-        Ok(Ticket { sampler: self.id, record })
-    }
-
-    fn check_uncaptured(&self) -> Result<()> {
-        #[cfg(feature = "cuda")]
-        if let Site::Device(device) = &self.site {
-            drop(device.bind()?);
+        self.backend.check_uncaptured()?;
+        if self.step.phase == Phase::Idle {
+            return Err(NOT_LAUNCHED);
         }
-        Ok(())
+        let shared = self.backend.collect(&self.step, &mut self.slots);
+        self.step.phase = Phase::Idle;
+        Ok(Ticket { sampler: self.id, shared: shared? })
     }
 
     fn drop_prepared(&mut self) {
-        if matches!(self.phase, Phase::Prepared) {
-            self.enter(Phase::Idle);
-            #[cfg(feature = "cuda")]
-            if let Site::Device(device) = &mut self.site {
-                device.forget_step();
-            }
+        if self.step.phase == Phase::Prepared {
+            self.step.phase = Phase::Idle;
+            self.backend.withdraw();
         }
-    }
-
-    /// Moves to `phase`, and returns the one before.
-    fn enter(&mut self, phase: Phase) -> Phase {
-        #[cfg(feature = "cuda")]
-        if let Site::Device(device) = &mut self.site {
-            device.submitting = !matches!(phase, Phase::Idle);
-        }
-        std::mem::replace(&mut self.phase, phase)
     }
 
     /// Waits for a step, and returns one outcome for each of its requests.
@@ -158,11 +101,36 @@ impl Sampler {
         if ticket.sampler != self.id {
             return Err(Error::Usage("the ticket belongs to another sampler"));
         }
-        #[cfg(feature = "cuda")]
-        if let Site::Device(device) = &mut self.site {
-            device.read_through(&mut self.slots, &self.config, &ticket.record)?;
-        }
-        Outcomes::new(ticket.record)
+        while ticket.shared.get().is_none() && self.backend.read_oldest(&mut self.slots)? {}
+        Outcomes::new(ticket.shared)
+    }
+
+    /// Scores `tokens[i]` against row `i`, with the `top` best tokens of each row, and waits for the
+    /// result. For prompt logprobs, pass the rows of a prompt's positions and the tokens that follow them.
+    ///
+    /// ```
+    /// # use logitguard::{Logits, Sampler, SamplerConfig};
+    /// let scores = Sampler::cpu(SamplerConfig::new(3))?.score(Logits::new(&[0.0, 2.0, 1.0], 3)?, &[2], 0)?;
+    /// assert_eq!(scores[0].logprobs().unwrap().rank(), 2);
+    /// # Ok::<(), logitguard::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`submit`](Self::submit) and [`wait`](Self::wait).
+    pub fn score(&mut self, logits: Logits<'_>, tokens: &[TokenId], top: usize) -> Result<Vec<Score>> {
+        let (owners, scored) =
+            (vec![None; tokens.len()], tokens.iter().copied().enumerate().collect::<Vec<_>>());
+        let ticket = self.submit(logits, Step::sparse(&owners).with_scored(&scored, top))?;
+        Ok(self.wait(ticket)?.scores().collect())
+    }
+
+    /// The newest token of a request that runs as far as the host knows, if the last step leaves it in
+    /// `device_tokens` and its position is certain. It never waits.
+    pub(crate) fn unread_token(&mut self, slot: Slot) -> Option<UnreadToken> {
+        let Unread { rows, predictable, newest: (step, row) } = self.slots.place(slot).ok()?.unread;
+        let state = &self.slots.get(slot).ok()?.state;
+        (rows > 0 && predictable && step == self.step.number && state.end.is_none())
+            .then(|| UnreadToken { position: state.tokens.len() + rows - 1, row })
     }
 
     /// Whether the request failed in a step that gave an error, and no outcome has told of that. After
@@ -176,11 +144,7 @@ impl Sampler {
     /// # Errors
     /// [`Error::Usage`] while the stream is being captured; [`Error::Device`].
     pub fn counters(&mut self) -> Result<Counters> {
-        match &mut self.site {
-            Site::Host(host) => Ok(host.counters()),
-            #[cfg(feature = "cuda")]
-            Site::Device(device) => device.cuda.workspace.counters(),
-        }
+        self.backend.counted().counters()
     }
 
     /// Waits for every step submitted so far, returns the counters, and starts them again from zero.
@@ -188,12 +152,6 @@ impl Sampler {
     /// # Errors
     /// As [`counters`](Self::counters).
     pub fn reset_counters(&mut self) -> Result<Counters> {
-        let counters = self.counters()?;
-        match &mut self.site {
-            Site::Host(host) => host.reset_counters(),
-            #[cfg(feature = "cuda")]
-            Site::Device(device) => device.cuda.workspace.zero_counters()?,
-        }
-        Ok(counters)
+        self.backend.counted().take_counters()
     }
 }

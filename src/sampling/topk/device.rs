@@ -1,7 +1,10 @@
 //! Top-k from device memory to device memory.
 
-use super::{Site, TopK, TopKParams, check, check_len};
-use crate::backend::cuda::{CudaTopK, TopKAddresses};
+use std::any::Any;
+
+use super::TopK;
+use crate::backend::cuda::CudaTopK;
+use crate::backend::picks::TopKParams;
 use crate::base::{Error, Result};
 use crate::cuda::{DeviceSlice, DeviceSliceMut, Stream};
 use crate::logits::Logits;
@@ -35,7 +38,7 @@ impl TopK {
     /// # Errors
     /// [`Error::Device`].
     pub fn cuda(stream: &Stream) -> Result<Self> {
-        Ok(Self::on(Site::Cuda(Box::new(CudaTopK::new(stream)?))))
+        CudaTopK::new(stream).map(Self::on)
     }
 
     /// As [`select`](Self::select), but only queues kernels: it neither waits nor allocates, so a
@@ -51,18 +54,8 @@ impl TopK {
         params: &TopKParams,
         out: DeviceSelection<'_>,
     ) -> Result<()> {
-        let places = scores.rows().saturating_mul(params.k());
-        check_len("the indices", Some(out.indices.len()), places)?;
-        check_len(
-            "the values",
-            Some(out.values.as_ref().map_or(0, DeviceSliceMut::len)),
-            if params.values() { places } else { 0 },
-        )?;
-        let cuda = self.on_device()?;
-        let stream = cuda.workspace.stream();
-        let values = out.values.as_ref().filter(|_| params.values());
-        let picks = (out.indices.address(stream)?, values.map_or(Ok(0), |values| values.address(stream))?);
-        queue(cuda, scores, lengths, Some(params), picks, &out.nan_counts)
+        let picks = (params, &out.indices, out.values.as_ref());
+        self.on_device()?.queue(scores, lengths, Some(picks), &out.nan_counts)
     }
 
     /// As [`count_nans`](Self::count_nans), but only queues kernels.
@@ -75,31 +68,11 @@ impl TopK {
         lengths: Option<&DeviceSlice<'_, i32>>,
         nan_counts: DeviceSliceMut<'_, i32>,
     ) -> Result<()> {
-        queue(self.on_device()?, logits, lengths, None, (0, 0), &nan_counts)
+        self.on_device()?.queue(logits, lengths, None, &nan_counts)
     }
 
     fn on_device(&mut self) -> Result<&mut CudaTopK> {
-        match &mut self.site {
-            Site::Cuda(cuda) => Ok(cuda),
-            Site::Host(_) => Err(Error::Usage("only the CUDA backend writes to device memory")),
-        }
+        let cuda = (&mut *self.backend as &mut dyn Any).downcast_mut();
+        cuda.ok_or(Error::Usage("only the CUDA backend writes to device memory"))
     }
-}
-
-fn queue(
-    cuda: &mut CudaTopK,
-    scores: Logits<'_>,
-    lengths: Option<&DeviceSlice<'_, i32>>,
-    params: Option<&TopKParams>,
-    (indices, values): (u64, u64),
-    nan_counts: &DeviceSliceMut<'_, i32>,
-) -> Result<()> {
-    check(scores, lengths.map(DeviceSlice::len), params)?;
-    check_len("the NaN counts", Some(nan_counts.len()), scores.rows())?;
-    let stream = cuda.workspace.stream();
-    let matrix =
-        stream.matrix(scores)?.ok_or(Error::Usage("queued work needs its input in device memory"))?;
-    let lengths = lengths.map_or(Ok(0), |lengths| lengths.data().address(stream))?;
-    let addresses = TopKAddresses { lengths, indices, values, nan_counts: nan_counts.address(stream)? };
-    cuda.queue(matrix, params, addresses)
 }

@@ -21,11 +21,12 @@ pub use device::DeviceSelection;
 
 use crate::backend::Backend;
 use crate::backend::counters::Counters;
-use crate::backend::host_topk::HostTopK;
+use crate::backend::host::Host;
 pub use crate::backend::picks::{Order, Selection, Ties, TopKParams};
-use crate::base::check_range;
-use crate::base::limits::{MAX_TOP_K, MAX_VOCAB_SIZE};
-use crate::base::{Error, Result};
+use crate::backend::picks::{TopKBackend, TopKCall, check_inputs};
+#[cfg(doc)]
+use crate::base::Error;
+use crate::base::Result;
 use crate::logits::Logits;
 
 /// Picks the `k` greatest values of each row. Every backend gives the same answer, and none is
@@ -46,20 +47,14 @@ use crate::logits::Logits;
 /// # Ok::<(), logitguard::Error>(())
 /// ```
 pub struct TopK {
-    site: Site,
+    backend: Box<dyn TopKBackend>,
     selection: Selection,
-}
-
-enum Site {
-    Host(HostTopK),
-    #[cfg(feature = "cuda")]
-    Cuda(Box<crate::backend::cuda::CudaTopK>),
 }
 
 impl TopK {
     /// On the SIMD backend, with no thread of its own.
     pub fn cpu() -> Self {
-        Self::on(Site::Host(HostTopK::single_threaded()))
+        Self::on(Host::single_threaded())
     }
 
     /// On `backend`. The host backends share the rows among `threads`, the caller's included.
@@ -68,15 +63,15 @@ impl TopK {
     /// [`Error::Invalid`] or [`Error::Thread`] for the threads; [`Error::Device`] if CUDA is not to
     /// be had.
     pub fn new(backend: Backend, threads: usize) -> Result<Self> {
-        match backend {
-            #[cfg(feature = "cuda")]
-            Backend::Cuda => Self::cuda(&crate::cuda::Stream::new(0)?),
-            _ => Ok(Self::on(Site::Host(HostTopK::new(backend, threads)?))),
+        #[cfg(feature = "cuda")]
+        if backend == Backend::Cuda {
+            return Self::cuda(&crate::cuda::Stream::new(0)?);
         }
+        Host::new(backend, threads, 0).map(Self::on)
     }
 
-    fn on(site: Site) -> Self {
-        Self { site, selection: Selection::default() }
+    fn on(backend: impl TopKBackend) -> Self {
+        Self { backend: Box::new(backend), selection: Selection::default() }
     }
 
     /// Selects from every row. On CUDA this waits for the result, and first uploads scores that are
@@ -91,7 +86,7 @@ impl TopK {
         lengths: Option<&[i32]>,
         params: &TopKParams,
     ) -> Result<&Selection> {
-        self.run(scores, lengths, Some(params))
+        self.run(TopKCall { scores, lengths, params: Some(params) })
     }
 
     /// Counts the NaN values of every row.
@@ -99,22 +94,13 @@ impl TopK {
     /// # Errors
     /// As [`select`](Self::select).
     pub fn count_nans(&mut self, logits: Logits<'_>, lengths: Option<&[i32]>) -> Result<&[u32]> {
-        self.run(logits, lengths, None).map(Selection::nan_counts)
+        self.run(TopKCall { scores: logits, lengths, params: None }).map(Selection::nan_counts)
     }
 
-    fn run(
-        &mut self,
-        scores: Logits<'_>,
-        lengths: Option<&[i32]>,
-        params: Option<&TopKParams>,
-    ) -> Result<&Selection> {
-        check(scores, lengths.map(<[i32]>::len), params)?;
-        self.selection.reset(scores.rows(), params)?;
-        match &mut self.site {
-            Site::Host(host) => host.run(scores.on_host()?, lengths, params, &mut self.selection),
-            #[cfg(feature = "cuda")]
-            Site::Cuda(cuda) => cuda.run(scores, lengths, params, &mut self.selection)?,
-        }
+    fn run(&mut self, call: TopKCall<'_>) -> Result<&Selection> {
+        check_inputs(call.scores, call.lengths.map(<[i32]>::len), call.params)?;
+        self.selection.reset(call.scores.rows(), call.params)?;
+        self.backend.select(call, &mut self.selection)?;
         Ok(&self.selection)
     }
 
@@ -123,11 +109,7 @@ impl TopK {
     /// # Errors
     /// [`Error::Usage`] while the stream is being captured; [`Error::Device`].
     pub fn counters(&mut self) -> Result<Counters> {
-        match &mut self.site {
-            Site::Host(host) => Ok(host.counters()),
-            #[cfg(feature = "cuda")]
-            Site::Cuda(cuda) => cuda.workspace.counters(),
-        }
+        self.backend.counted().counters()
     }
 
     /// Waits for all the work queued so far, returns its counters, and starts them again from zero.
@@ -135,24 +117,8 @@ impl TopK {
     /// # Errors
     /// As [`counters`](Self::counters).
     pub fn reset_counters(&mut self) -> Result<Counters> {
-        let counters = self.counters()?;
-        match &mut self.site {
-            Site::Host(host) => host.reset_counters(),
-            #[cfg(feature = "cuda")]
-            Site::Cuda(cuda) => cuda.workspace.zero_counters()?,
-        }
-        Ok(counters)
+        self.backend.counted().take_counters()
     }
-}
-
-fn check(scores: Logits<'_>, lengths: Option<usize>, params: Option<&TopKParams>) -> Result<()> {
-    check_range("k", params.map_or(1, TopKParams::k), 1..=MAX_TOP_K)?;
-    check_range("the width of a row", scores.width(), 0..=MAX_VOCAB_SIZE)?;
-    check_len("lengths", lengths, scores.rows())
-}
-
-fn check_len(what: &'static str, len: Option<usize>, expected: usize) -> Result<()> {
-    len.filter(|&len| len != expected).map_or(Ok(()), |len| Err(Error::shape(what, len, expected)))
 }
 
 impl std::fmt::Debug for TopK {

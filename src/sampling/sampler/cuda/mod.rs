@@ -1,13 +1,19 @@
 //! What a sampler offers only on CUDA.
 
+mod backend;
+mod known_answer;
+mod unread;
+
+use std::any::Any;
+
 use super::Sampler;
-use super::device::Device;
-use super::submit::Site;
+use super::step::{GrammarMasks, Step, Words};
 use crate::backend::Backend;
 use crate::backend::cuda::CudaSampler;
 use crate::base::{Error, Result, TokenId};
 use crate::cuda::{DeviceSlice, Stream};
 use crate::rules::config::SamplerConfig;
+use backend::CudaBackend;
 
 impl Sampler {
     /// A sampler on the device, in the order of `stream`. It first samples a few rows there and on
@@ -24,12 +30,12 @@ impl Sampler {
     /// disagrees with the CPU.
     pub fn cuda(config: SamplerConfig, stream: &Stream) -> Result<Self> {
         config.validate()?;
-        super::known_answer::check(stream)?;
+        known_answer::check(stream)?;
         Self::cuda_unchecked(config, stream)
     }
 
-    pub(super) fn cuda_unchecked(config: SamplerConfig, stream: &Stream) -> Result<Self> {
-        Ok(Self::on(Site::Device(Box::new(Device::new(stream, &config)?)), Backend::Cuda, config))
+    fn cuda_unchecked(config: SamplerConfig, stream: &Stream) -> Result<Self> {
+        Ok(Self::on(CudaBackend::new(stream, &config)?, Backend::Cuda, config))
     }
 
     /// The bytes of device memory that a sampler takes when every slot holds a request with penalties
@@ -67,14 +73,31 @@ impl Sampler {
     }
 
     pub(crate) fn stream(&self) -> Option<&Stream> {
-        let Site::Device(device) = &self.site else { return None };
-        Some(device.cuda.stream())
+        self.on_device().map(CudaSampler::stream)
     }
 
     fn device_rows(&self, array: usize) -> Result<DeviceSlice<'_, u32>> {
-        let Site::Device(device) = &self.site else {
-            return Err(Error::Usage("only the CUDA backend keeps tokens on a device"));
-        };
-        Ok(device.cuda.tokens.slice(array * self.config.max_rows(), self.config.max_rows()))
+        let cuda = self.on_device().ok_or(Error::Usage("only the CUDA backend keeps tokens on a device"))?;
+        Ok(cuda.tokens.slice(array * self.config.max_rows(), self.config.max_rows()))
+    }
+
+    fn on_device(&self) -> Option<&CudaSampler> {
+        (&*self.backend as &dyn Any).downcast_ref().map(|backend: &CudaBackend| &backend.cuda)
+    }
+}
+
+impl<'a> Step<'a> {
+    /// As [`with_drafts`](Self::with_drafts), for ids in device memory.
+    #[must_use]
+    pub fn with_device_drafts(mut self, drafts: &'a DeviceSlice<'_, TokenId>) -> Self {
+        self.drafts = Words::Device(drafts.data(), drafts.len());
+        self
+    }
+}
+
+impl<'a> GrammarMasks<'a> {
+    /// As [`new`](Self::new), for words in device memory.
+    pub fn from_device(words: &'a DeviceSlice<'_, u32>, stride: usize) -> Self {
+        Self { words: Words::Device(words.data(), words.len()), stride, rows: None }
     }
 }

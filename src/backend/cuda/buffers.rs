@@ -1,4 +1,7 @@
 //! The pinned memory of one step: what goes up, and what comes back.
+//!
+//! Copies to and from this memory run while the host goes on, so it must be left alone from the first
+//! of them until [`StepBuffers::wait`] has returned. An event after the last copy says when that is.
 
 use std::ops::Range;
 
@@ -6,22 +9,22 @@ use crate::base::Result;
 use crate::cuda::Stream;
 use crate::cuda::memory::{Event, Pinned};
 
-/// Where one request's result lies.
-#[derive(Clone)]
-pub(super) struct Placed {
+/// Where one span's result lies.
+pub(super) struct ResultPlace {
     pub rows: usize,
     /// Pairs of logprobs in each row.
     pub top: usize,
     pub words: Range<usize>,
 }
 
-pub(super) struct Stage {
+pub(super) struct StepBuffers {
     pub step: Pinned,
     pub masks: Pinned,
     pub results: Pinned,
     /// One for each request of the step, then one for each scored row.
-    pub placed: Vec<Placed>,
-    pub number: u32,
+    pub places: Vec<ResultPlace>,
+    /// The number with which the kernels mark this step's results.
+    pub stamp: u32,
     done: Event,
     copies: Copies,
 }
@@ -36,43 +39,44 @@ enum Copies {
     Fenced,
 }
 
-impl Stage {
+impl StepBuffers {
     pub fn new(stream: &Stream, rows: usize, step_size: usize, results_size: usize) -> Result<Self> {
         Ok(Self {
             step: Pinned::new(stream, step_size)?,
             masks: Pinned::new(stream, 0)?,
             results: Pinned::new(stream, results_size)?,
-            placed: Vec::with_capacity(rows),
-            number: 0,
+            places: Vec::with_capacity(rows),
+            stamp: 0,
             done: Event::new(stream)?,
             copies: Copies::None,
         })
     }
 
     pub fn result_words(&self) -> usize {
-        self.placed.last().map_or(0, |last| last.words.end)
+        self.places.last().map_or(0, |last| last.words.end)
     }
 
     /// Makes room for one more result.
     pub fn place(&mut self, rows: usize, top: usize) {
         let start = self.result_words();
-        self.placed.push(Placed {
+        self.places.push(ResultPlace {
             rows,
             top,
             words: start..start + super::layout::span_result_words(rows, top),
         });
     }
 
-    /// The packed result with this index.
-    pub fn result(&self, index: usize) -> &[u32] {
-        &bytemuck::cast_slice(self.results.bytes())[self.placed[index].words.clone()]
+    /// The packed result with this index, unless it lacks the step's stamp: no kernel then wrote it.
+    pub fn result(&self, index: usize) -> Option<&[u32]> {
+        let packed = &bytemuck::cast_slice(self.results.bytes())[self.places[index].words.clone()];
+        (super::results::stamp(packed) == self.stamp).then_some(packed)
     }
 
     /// Takes the memory for a new step. It waits only if the last one was abandoned.
     pub fn begin(&mut self) -> Result<()> {
         self.wait()?;
         self.copies = Copies::Unfenced;
-        self.placed.clear();
+        self.places.clear();
         Ok(())
     }
 

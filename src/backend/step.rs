@@ -10,18 +10,18 @@ use crate::rules::config::SamplerConfig;
 use crate::rules::end::End;
 use crate::rules::request::Request;
 
-/// The rows of one request.
+/// The rows of one request in a step.
 #[derive(Clone, Debug)]
 pub(crate) struct Span {
     /// The index of the request's slot.
     pub slot: usize,
     pub rows: Range<usize>,
-    /// Where its drafts, one for each row but the last, begin in [`Plan::drafts`].
+    /// Where its drafts, one for each row but the last, begin in [`CheckedStep::drafts`].
     pub first_draft: usize,
 }
 
 #[derive(Default)]
-pub(crate) struct Plan {
+pub(crate) struct CheckedStep {
     /// Rows of logits, skipped ones included.
     pub rows: usize,
     pub spans: Vec<Span>,
@@ -34,19 +34,19 @@ pub(crate) struct Plan {
     /// The 32-bit words in each mask.
     pub mask_stride: usize,
     pub masks: Vec<u64>,
-    #[cfg(feature = "cuda")]
-    pub device: DeviceInputs,
+    /// In place of `drafts` and `masks`, if the caller has them in device memory. They are borrowed only
+    /// until the step has been prepared.
+    pub device_drafts: Option<DeviceWords>,
+    pub device_masks: Option<DeviceWords>,
 }
 
-/// Inputs that the caller has in device memory, in place of `Plan::drafts` and `Plan::masks`.
+/// Words in device memory. Without CUDA there are none.
 #[cfg(feature = "cuda")]
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct DeviceInputs {
-    pub drafts: Option<crate::cuda::DeviceData>,
-    pub masks: Option<crate::cuda::DeviceData>,
-}
+pub(crate) type DeviceWords = crate::cuda::DeviceData;
+#[cfg(not(feature = "cuda"))]
+pub(crate) type DeviceWords = std::convert::Infallible;
 
-impl Plan {
+impl CheckedStep {
     pub fn drafts(&self, span: &Span) -> &[TokenId] {
         &self.drafts[span.first_draft..][..span.rows.len() - 1]
     }

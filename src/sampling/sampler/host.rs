@@ -1,0 +1,59 @@
+//! The backends on the host. They work on the sampler's own requests, and a step is done at its launch.
+
+use std::sync::Arc;
+
+use super::backend::{NOT_LAUNCHED, StepBackend};
+use super::results::{ResultsPool, SharedResults};
+use super::slots::Slots;
+use super::step::CurrentStep;
+use crate::backend::Backend;
+use crate::backend::counters::Counted;
+use crate::backend::host::Host;
+use crate::base::{Error, Result};
+use crate::logits::Logits;
+use crate::rules::config::SamplerConfig;
+
+pub(super) struct HostBackend {
+    host: Host,
+    config: SamplerConfig,
+    pool: ResultsPool,
+    /// The results of the step that has been launched and not collected.
+    launched: Option<Arc<SharedResults>>,
+}
+
+impl HostBackend {
+    pub fn new(backend: Backend, config: &SamplerConfig) -> Result<Self> {
+        let host = Host::new(backend, config.threads(), config.vocab_size())?;
+        Ok(Self { host, config: config.clone(), pool: ResultsPool::default(), launched: None })
+    }
+}
+
+impl StepBackend for HostBackend {
+    fn prepare(&mut self, step: &CurrentStep, _: &mut Slots) -> Result<()> {
+        if step.checked.device_drafts.or(step.checked.device_masks).is_some() {
+            return Err(Error::Usage("drafts and masks in device memory need the CUDA backend"));
+        }
+        Ok(())
+    }
+
+    fn launch(&mut self, step: &CurrentStep, slots: &mut Slots, logits: Logits<'_>) -> Result<bool> {
+        let checked = step.prepared()?;
+        logits.check(checked.rows, self.config.vocab_size())?;
+        let logits = logits.on_host()?;
+        let (shared, mut results) = self.pool.blank(&step.slots, checked.scored.len());
+        slots.lend(&step.slots, |requests| {
+            self.host.sample(&self.config, checked, logits, requests, &mut results.spans);
+        });
+        shared.get_or_init(|| results);
+        self.launched = Some(shared);
+        Ok(true)
+    }
+
+    fn collect(&mut self, _: &CurrentStep, _: &mut Slots) -> Result<Arc<SharedResults>> {
+        self.launched.take().ok_or(NOT_LAUNCHED)
+    }
+
+    fn counted(&mut self) -> &mut dyn Counted {
+        &mut self.host
+    }
+}
