@@ -5,7 +5,6 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::path::Path;
 
 use super::{Baseline, BaselineError};
-use crate::base::unique;
 
 /// Far above any baseline, and low enough that naming the weights by mistake costs nothing.
 const MAX_BYTES: u64 = 64 << 20;
@@ -41,18 +40,13 @@ fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
         Err(error) if error.kind() == ErrorKind::NotFound => (path.to_owned(), None),
         Err(error) => return Err(error),
     };
-    // Beside the target, since a rename is atomic only within one file system.
-    let (draft, mut file) = loop {
-        let draft = target.with_file_name(format!(".baseline-{}-{}.tmp", std::process::id(), unique()));
-        match File::create_new(&draft) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-            file => break (draft, file?),
-        }
-    };
-    let written = file
-        .write_all(bytes)
-        .and_then(|()| permissions.map_or(Ok(()), |old| file.set_permissions(old)))
-        .and_then(|()| file.sync_all());
-    drop(file);
-    written.and_then(|()| fs::rename(&draft, &target)).inspect_err(|_| drop(fs::remove_file(&draft)))
+    // Beside the target, since a rename is atomic only within one file system. `create_new` gives a new
+    // baseline the usual permissions, where tempfile's own would be for its owner alone.
+    let folder = target.parent().unwrap_or(Path::new(""));
+    let mut draft =
+        tempfile::Builder::new().prefix(".baseline-").make_in(folder, |path| File::create_new(path))?;
+    draft.as_file_mut().write_all(bytes)?;
+    permissions.map_or(Ok(()), |old| draft.as_file().set_permissions(old))?;
+    draft.as_file().sync_all()?;
+    Ok(draft.into_temp_path().persist(target)?)
 }

@@ -8,11 +8,10 @@ use serde_json::Value;
 
 /// UTF-8 or, with a byte order mark, UTF-16.
 pub(super) fn parse(bytes: &[u8]) -> Result<Value, String> {
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).to_vec(),
-    };
+    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(bytes);
+    if malformed {
+        return Err(format!("the file is truncated inside a character, or is not {}", encoding.name()));
+    }
     if text.trim_ascii().is_empty() {
         return Err("the file is empty".into());
     }
@@ -21,16 +20,8 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Value, String> {
         _ if error.is_syntax() => format!("the file is not JSON: {error}"),
         _ => error.to_string(),
     };
-    serde_json::from_slice::<UniqueKeys>(&text).map_err(explain)?;
-    serde_json::from_slice(&text).map_err(explain)
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<Vec<u8>, String> {
-    let (pairs, []) = bytes.as_chunks() else {
-        return Err("the file is truncated inside a UTF-16 character".into());
-    };
-    let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-    String::from_utf16(&units).map(String::into_bytes).map_err(|error| error.to_string())
+    serde_json::from_str::<UniqueKeys>(&text).map_err(explain)?;
+    serde_json::from_str(&text).map_err(explain)
 }
 
 /// Any JSON in which no object repeats a key. [`Value`] would keep the last copy without a word, so a

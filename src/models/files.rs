@@ -19,11 +19,11 @@ pub(super) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
 /// The text of a file, without a byte order mark.
 pub(super) fn read_text(path: &Path) -> Result<String, LoadError> {
-    let mut text = std::fs::read_to_string(path).map_err(|cause| LoadError::io(path, cause))?;
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
+    let bytes = std::fs::read(path).map_err(|cause| LoadError::io(path, cause))?;
+    match encoding_rs::UTF_8.decode_with_bom_removal(&bytes) {
+        (text, false) => Ok(text.into_owned()),
+        (_, true) => Err(LoadError::io(path, std::io::Error::new(ErrorKind::InvalidData, "it is not UTF-8"))),
     }
-    Ok(text)
 }
 
 /// As [`read_text`], for a file that may be absent. A dangling link is damage, not absence.

@@ -1,4 +1,8 @@
 //! Finds a hub model in the standard cache, or downloads it there.
+//!
+//! hf-hub downloads, retries, locks and fills the cache. The rest is ours because hf-hub 1.0 ignores
+//! `HF_HUB_OFFLINE`, sends its HEAD requests on a client that cannot be given a timeout, and looks in the
+//! cache only through a client, which cannot be built on a machine without CA certificates.
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -183,7 +187,7 @@ impl Hub<'_> {
         Ok(Some(path))
     }
 
-    /// hf-hub has no timeouts, so it runs on a thread that the caller can give up on.
+    /// Runs the download on a thread that the caller can give up on.
     fn start(&self, file: &str, revision: &str) -> std::io::Result<mpsc::Receiver<Event>> {
         let (owner, name) = hf_hub::split_id(self.id);
         let repo = self.client.model(owner, name);

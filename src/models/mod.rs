@@ -35,3 +35,7 @@ pub use error::{EncodeError, LoadError};
 pub use hub::DownloadProgress;
 pub use llama::Llama;
 pub use tokenizer::Tokenizer;
+// For the binary's `replay`. It is no part of the API.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use weights::read_safetensors_header;

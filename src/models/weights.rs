@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device, Tensor};
@@ -33,13 +33,19 @@ impl Weights {
     pub fn open(dir: &Path) -> Result<Self, LoadError> {
         let mut weights = Self { shards: Vec::new(), tensors: HashMap::new() };
         for name in files::weight_files(dir)? {
-            let (shard, header) = Shard::open(dir.join(name))?;
+            let path = dir.join(name);
+            let mut file = File::open(&path).map_err(|cause| LoadError::io(&path, cause))?;
+            let (data_start, header) =
+                read_safetensors_header(&mut file).map_err(|cause| match cause.kind() {
+                    ErrorKind::InvalidData => LoadError::invalid(&path, cause),
+                    _ => LoadError::io(&path, cause),
+                })?;
             for (name, info) in header.tensors() {
                 if weights.tensors.insert(name.clone(), (weights.shards.len(), info.clone())).is_some() {
                     return Err(LoadError::tensor(&name, "it is in more than one shard"));
                 }
             }
-            weights.shards.push(shard);
+            weights.shards.push(Shard { path, file, data_start });
         }
         Ok(weights)
     }
@@ -91,41 +97,35 @@ impl Weights {
     }
 }
 
-impl Shard {
-    fn open(path: PathBuf) -> Result<(Self, Metadata), LoadError> {
-        let io = |cause| LoadError::io(&path, cause);
-        let mut file = File::open(&path).map_err(io)?;
-        let size = file.metadata().map_err(io)?.len();
-        let wrong_size = |expected: u64| {
-            let state = if size < expected { "truncated" } else { "too long" };
-            LoadError::invalid(&path, format_args!("it is {state}: {size} bytes where {expected} are needed"))
-        };
+/// Reads the header of a safetensors file, which must be as long as the header says. Returns where the
+/// data starts, too. A damaged file is [`ErrorKind::InvalidData`].
+///
+/// The safetensors crate parses and checks the header. The length before it is read here, because
+/// `SafeTensors::read_metadata` wants the whole file in memory.
+pub fn read_safetensors_header(file: &mut File) -> io::Result<(u64, Metadata)> {
+    let size = file.metadata()?.len();
+    let damaged = |cause: &str| io::Error::new(ErrorKind::InvalidData, cause);
+    let wrong_size = |expected: u64| {
+        let state = if size < expected { "truncated" } else { "too long" };
+        damaged(&format!("it is {state}: {size} bytes where {expected} are needed"))
+    };
 
-        let mut prefix = [0; 8];
-        if size < 8 {
-            return Err(wrong_size(8));
-        }
-        file.read_exact(&mut prefix).map_err(io)?;
-        if &prefix == b"version " {
-            return Err(LoadError::invalid(&path, "it is a Git LFS pointer; run `git lfs pull`"));
-        }
-        let header_bytes = u64::from_le_bytes(prefix);
-        if header_bytes > MAX_HEADER_BYTES {
-            return Err(LoadError::invalid(&path, "it does not start with a safetensors header"));
-        }
-        let data_start = 8 + header_bytes;
-        if size < data_start {
-            return Err(wrong_size(data_start));
-        }
-        let mut header = vec![0; header_bytes as usize];
-        file.read_exact(&mut header).map_err(io)?;
-        // Parsing also checks that the offsets tile the data, and that they fit the shapes.
-        let header: Metadata = serde_json::from_slice(&header)
-            .map_err(|cause| LoadError::invalid(&path, format_args!("its header is corrupt: {cause}")))?;
-        let expected = data_start.saturating_add(header.data_len() as u64);
-        if size != expected {
-            return Err(wrong_size(expected));
-        }
-        Ok((Self { path, file, data_start }, header))
+    let mut prefix = [0; 8];
+    if size < 8 {
+        return Err(wrong_size(8));
     }
+    file.read_exact(&mut prefix)?;
+    let data_start = match u64::from_le_bytes(prefix) {
+        _ if &prefix == b"version " => return Err(damaged("it is a Git LFS pointer; run `git lfs pull`")),
+        len if len > MAX_HEADER_BYTES => return Err(damaged("it does not start with a safetensors header")),
+        len if size < 8 + len => return Err(wrong_size(8 + len)),
+        len => 8 + len,
+    };
+    let mut header = vec![0; data_start as usize - 8];
+    file.read_exact(&mut header)?;
+    // Parsing also checks that the offsets tile the data, and that they fit the shapes.
+    let header: Metadata = serde_json::from_slice(&header)
+        .map_err(|cause| damaged(&format!("its header is corrupt: {cause}")))?;
+    let expected = data_start.saturating_add(header.data_len() as u64);
+    if size == expected { Ok((data_start, header)) } else { Err(wrong_size(expected)) }
 }

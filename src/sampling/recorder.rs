@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use safetensors::SafeTensorError;
+use safetensors::tensor::TensorView;
 use serde_json::json;
+use tempfile::TempPath;
 
 use crate::backend::incident::Incident;
 use crate::rules::config::NanPolicy;
@@ -55,20 +58,25 @@ impl FlightRecorder {
     pub fn record(&mut self, incident: &Incident) -> io::Result<PathBuf> {
         let micros = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros();
         let name = format!("{PREFIX}{micros:017}-{}-{}", std::process::id(), crate::base::unique());
-        let (row, case) = (row_file(incident.logits()), case_file(incident, &name));
+        let (row, case) =
+            (row_file(incident.logits()).map_err(io::Error::other)?, case_file(incident, &name));
         let size = (row.len() + case.len()) as u64;
         let room = self.max_bytes.checked_sub(size).ok_or_else(|| {
             io::Error::other(format!("an incident of {size} bytes exceeds the limit of {}", self.max_bytes))
         })?;
         self.shrink_to(room)?;
-        let path = |extension| self.folder.join(&name).with_extension(extension);
-        let written = write_private(&path(ROW), &row)
-            .and_then(|()| write_private(&path("part"), case.as_bytes()))
-            .and_then(|()| fs::rename(path("part"), path(CASE)));
-        written.inspect_err(|_| {
-            [ROW, "part"].into_iter().for_each(|extension| _ = fs::remove_file(path(extension)))
-        })?;
-        Ok(path(CASE))
+        let path = self.folder.join(&name).with_extension(CASE);
+        let row = self.draft(&format!("{name}.{ROW}"), &row)?;
+        self.draft(&format!("{name}.part"), case.as_bytes())?.persist(&path)?;
+        row.keep()?;
+        Ok(path)
+    }
+
+    /// Writes a file that only its owner may read, and that is deleted unless it is kept. Its name has no
+    /// random part, so that `shrink_to` recognises one that a crash has left behind.
+    fn draft(&self, name: &str, bytes: &[u8]) -> io::Result<TempPath> {
+        let mut file = tempfile::Builder::new().prefix(name).rand_bytes(0).tempfile_in(&self.folder)?;
+        file.write_all(bytes).map(|()| file.into_temp_path())
     }
 
     fn shrink_to(&self, room: u64) -> io::Result<()> {
@@ -103,21 +111,11 @@ fn is_stamp(text: &str) -> bool {
     text.split('-').count() == 3 && text.split('-').all(|number| number.parse::<u64>().is_ok())
 }
 
-fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let mut options = fs::OpenOptions::new();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    options.write(true).create_new(true).open(path)?.write_all(bytes)
-}
-
 /// A safetensors file with one tensor of one row.
-fn row_file(logits: &[f32]) -> Vec<u8> {
-    let tensor =
-        json!({"dtype": "F32", "shape": [1, logits.len()], "data_offsets": [0, size_of_val(logits)]});
-    let header = json!({"logits": tensor}).to_string();
-    let header = format!("{header:0$}", header.len().next_multiple_of(8));
-    let values = logits.iter().flat_map(|logit| logit.to_le_bytes());
-    (header.len() as u64).to_le_bytes().into_iter().chain(header.into_bytes()).chain(values).collect()
+fn row_file(logits: &[f32]) -> Result<Vec<u8>, SafeTensorError> {
+    let bytes: Vec<u8> = logits.iter().flat_map(|logit| logit.to_le_bytes()).collect();
+    let tensor = TensorView::new(safetensors::Dtype::F32, vec![1, logits.len()], &bytes)?;
+    safetensors::serialize([("logits", tensor)], None)
 }
 
 fn case_file(incident: &Incident, name: &str) -> String {

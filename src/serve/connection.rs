@@ -1,15 +1,14 @@
-//! Connections that close when the client stops reading, and so give up what its reply holds.
+//! Connections that close when the client stops reading, which frees its reply's place in the queue.
 
-use std::io::{ErrorKind, Result};
+use std::io::Result;
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::time::Sleep;
+use tokio_io_timeout::TimeoutWriter;
 
+/// How long a socket may take no bytes before it is closed.
 const STALL_TIME: Duration = Duration::from_secs(60);
 
 pub(super) struct Listener(TcpListener);
@@ -22,50 +21,19 @@ impl Listener {
 }
 
 impl axum::serve::Listener for Listener {
-    type Io = Connection;
+    type Io = Pin<Box<TimeoutWriter<TcpStream>>>;
     type Addr = SocketAddr;
 
-    async fn accept(&mut self) -> (Connection, SocketAddr) {
+    async fn accept(&mut self) -> (Self::Io, SocketAddr) {
         let (socket, address) = axum::serve::Listener::accept(&mut self.0).await;
         // Events are small, and each is wanted at once.
         let _ = socket.set_nodelay(true);
-        (Connection { socket, stalled: None }, address)
+        let mut socket = TimeoutWriter::new(socket);
+        socket.set_timeout(Some(STALL_TIME));
+        (Box::pin(socket), address)
     }
 
     fn local_addr(&self) -> Result<SocketAddr> {
         self.0.local_addr()
-    }
-}
-
-pub(super) struct Connection {
-    socket: TcpStream,
-    /// Runs while the socket takes no bytes.
-    stalled: Option<Pin<Box<Sleep>>>,
-}
-
-impl AsyncRead for Connection {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<Result<()>> {
-        Pin::new(&mut self.socket).poll_read(cx, into)
-    }
-}
-
-impl AsyncWrite for Connection {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<Result<usize>> {
-        let written = Pin::new(&mut self.socket).poll_write(cx, bytes);
-        if written.is_ready() {
-            self.stalled = None;
-            return written;
-        }
-        let timer = self.stalled.get_or_insert_with(|| Box::pin(tokio::time::sleep(STALL_TIME)));
-        ready!(timer.as_mut().poll(cx));
-        Poll::Ready(Err(ErrorKind::TimedOut.into()))
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        Pin::new(&mut self.socket).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        Pin::new(&mut self.socket).poll_shutdown(cx)
     }
 }

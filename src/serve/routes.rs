@@ -5,12 +5,13 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use axum::Router;
-use axum::body::{Body, BodyDataStream, HttpBody};
+use axum::body::{BodyDataStream, HttpBody};
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use serde_json::json;
+use subtle::ConstantTimeEq;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
@@ -69,7 +70,7 @@ pub(super) fn router(shared: Arc<Shared>) -> Router {
 async fn handle(State(shared): State<Arc<Shared>>, request: Request) -> Response {
     let (head, body) = request.into_parts();
     let path = head.uri.path();
-    let mut upload = Upload::new(body);
+    let mut upload = body.into_data_stream();
     let reply = match Route::find(path) {
         route if route != Some(Route::Health) && !is_authorised(&shared, &head.headers) => {
             Err(Failure::new(401, "invalid_api_key", "the API key is missing or wrong"))
@@ -88,7 +89,7 @@ async fn handle(State(shared): State<Arc<Shared>>, request: Request) -> Response
         Some(Route::ResetHealth) => reset_health(&shared).await,
         Some(Route::Metrics) => metrics(&shared),
     };
-    upload.discard();
+    discard(upload);
     let api = if path.starts_with("/v1/messages") { Api::Messages } else { Api::Completions };
     reply.unwrap_or_else(|failure| reply::failed(api, &failure))
 }
@@ -100,18 +101,12 @@ fn is_authorised(shared: &Shared, headers: &HeaderMap) -> bool {
         scheme.eq_ignore_ascii_case(b"bearer ").then_some(token)
     });
     let plain = headers.get("x-api-key").map(|value| value.as_bytes());
-    bearer.into_iter().chain(plain).any(|given| is_same(given, key.as_bytes()))
+    // The time taken shows at most whether the length is right, never how many bytes are.
+    bearer.into_iter().chain(plain).any(|given| given.ct_eq(key.as_bytes()).into())
 }
 
-/// Takes a time that depends only on the length of `given`.
-fn is_same(given: &[u8], key: &[u8]) -> bool {
-    let pairs = given.iter().zip(key.iter().cycle());
-    pairs.fold(given.len() ^ key.len(), |differs, (a, b)| std::hint::black_box(differs | usize::from(a ^ b)))
-        == 0
-}
-
-async fn generate(shared: Arc<Shared>, api: Api, upload: &mut Upload) -> Reply {
-    let body = timeout(UPLOAD_TIME, upload.read(shared.server.max_body_bytes))
+async fn generate(shared: Arc<Shared>, api: Api, upload: &mut BodyDataStream) -> Reply {
+    let body = timeout(UPLOAD_TIME, read(upload, shared.server.max_body_bytes))
         .await
         .map_err(|_| Failure::new(408, "request_timeout", "the body took too long to arrive"))??;
     if shared.draining.load(Ordering::Relaxed) {
@@ -180,45 +175,27 @@ fn metrics(shared: &Shared) -> Reply {
     Ok(([("content-type", "text/plain; version=0.0.4; charset=utf-8")], render()).into_response())
 }
 
-/// A request's body.
-struct Upload {
-    declared_bytes: u64,
-    /// None once there is nothing left to read.
-    chunks: Option<BodyDataStream>,
-}
-
-impl Upload {
-    fn new(body: Body) -> Self {
-        let declared_bytes = body.size_hint().lower();
-        Self { declared_bytes, chunks: (!body.is_end_stream()).then(|| body.into_data_stream()) }
+/// Reads a request's body. `axum::body::to_bytes` would drop one that is too large, before [`discard`].
+async fn read(upload: &mut BodyDataStream, limit: usize) -> Result<Vec<u8>, Failure> {
+    let too_large = || Failure::new(413, "request_too_large", format_args!("the body is over {limit} bytes"));
+    if HttpBody::size_hint(upload).lower() > limit as u64 {
+        return Err(too_large());
     }
-
-    async fn read(&mut self, limit: usize) -> Result<Vec<u8>, Failure> {
-        let too_large =
-            || Failure::new(413, "request_too_large", format_args!("the body is over {limit} bytes"));
-        if self.declared_bytes > limit as u64 {
+    let mut bytes = Vec::new();
+    while let Some(chunk) = upload.next().await {
+        let chunk = chunk.map_err(|_| Failure::new(400, "invalid_request", "the body cannot be read"))?;
+        if chunk.len() > limit - bytes.len() {
             return Err(too_large());
         }
-        let mut bytes = Vec::new();
-        while let Some(chunks) = &mut self.chunks {
-            match chunks.next().await {
-                Some(Ok(chunk)) if chunk.len() > limit - bytes.len() => return Err(too_large()),
-                Some(Ok(chunk)) => bytes.extend_from_slice(&chunk),
-                Some(Err(_)) => return Err(Failure::new(400, "invalid_request", "the body cannot be read")),
-                None => self.chunks = None,
-            }
-        }
-        Ok(bytes)
+        bytes.extend_from_slice(&chunk);
     }
+    Ok(bytes)
+}
 
-    /// Closing a socket with unread bytes resets it, and a client that is still sending would see the
-    /// reset instead of our refusal.
-    fn discard(self) {
-        if let Some(mut chunks) = self.chunks {
-            tokio::spawn(timeout(
-                DISCARD_TIME,
-                async move { while let Some(Ok(_)) = chunks.next().await {} },
-            ));
-        }
+/// Reads what is left of a body, for a short while. Closing a socket with unread bytes resets it, and a
+/// client that is still sending would see the reset instead of our refusal.
+fn discard(mut upload: BodyDataStream) {
+    if !upload.is_end_stream() {
+        tokio::spawn(timeout(DISCARD_TIME, async move { while let Some(Ok(_)) = upload.next().await {} }));
     }
 }

@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::path::Path;
 
+use encoding_rs::UTF_8;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -12,50 +13,42 @@ use crate::failure::{Failure, LineError};
 pub type Object = Map<String, Value>;
 
 /// A JSON Lines file: UTF-8 or, with a byte order mark, UTF-16; any line ending; blank lines allowed.
-pub struct Lines(Vec<u8>);
+pub struct Lines {
+    text: String,
+    /// Some bytes were not UTF-8, and `text` has U+FFFD in their place.
+    malformed: bool,
+}
 
 impl Lines {
     /// `-` is standard input. An empty file is refused: a failed export must not pass as a clean run.
     pub fn read(path: &Path) -> Result<Self, Failure> {
-        let lines = Self::decode(path)?;
+        let unreadable = |cause: String| Failure::Input(format!("cannot read {}: {cause}", path.display()));
+        let mut bytes = Vec::new();
+        let read = match path.to_str() {
+            Some("-") => std::io::stdin().read_to_end(&mut bytes),
+            _ => std::fs::File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)),
+        };
+        read.map_err(|error| unreadable(error.to_string()))?;
+        let (text, encoding, malformed) = UTF_8.decode(&bytes);
+        if malformed && encoding != UTF_8 {
+            return Err(unreadable(format!("it is not valid {}", encoding.name())));
+        }
+        let lines = Self { text: text.into_owned(), malformed };
         if lines.objects().next().is_none() {
             return Err(Failure::Input(format!("{} is empty", path.display())));
         }
         Ok(lines)
     }
 
-    fn decode(path: &Path) -> Result<Self, Failure> {
-        let unreadable = |cause: &dyn std::fmt::Display| {
-            Failure::Input(format!("cannot read {}: {cause}", path.display()))
-        };
-        let mut bytes = Vec::new();
-        let read = match path.to_str() {
-            Some("-") => std::io::stdin().read_to_end(&mut bytes),
-            _ => std::fs::File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)),
-        };
-        read.map_err(|error| unreadable(&error))?;
-        let unit = match bytes[..] {
-            [0xff, 0xfe, ..] => u16::from_le_bytes,
-            [0xfe, 0xff, ..] => u16::from_be_bytes,
-            _ => return Ok(Self(bytes)),
-        };
-        let (pairs, []) = bytes.as_chunks() else {
-            return Err(unreadable(&"it ends inside a UTF-16 character"));
-        };
-        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-        String::from_utf16(&units).map(|text| Self(text.into_bytes())).map_err(|error| unreadable(&error))
-    }
-
     /// Each line that is not blank, with its number.
     pub fn objects(&self) -> impl Iterator<Item = (usize, Result<Object, LineError>)> {
-        let separator = if self.0.contains(&b'\n') { b'\n' } else { b'\r' };
-        let lines = self.0.split(move |&byte| byte == separator);
+        let lines = self.text.split(if self.text.contains('\n') { '\n' } else { '\r' });
         // Files that were joined end to end have a byte order mark on later lines too.
-        let lines = lines.map(|line| line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line));
-        (1..)
-            .zip(lines)
-            .filter(|(_, line)| !line.trim_ascii().is_empty())
-            .map(|(number, line)| (number, object(line)))
+        let lines = (1..).zip(lines.map(|line| line.strip_prefix('\u{feff}').unwrap_or(line)));
+        lines.filter(|(_, line)| !line.trim_ascii().is_empty()).map(|(number, line)| {
+            let is_damaged = self.malformed && line.contains(char::REPLACEMENT_CHARACTER);
+            (number, if is_damaged { Err(LineError::broken("not UTF-8")) } else { object(line.as_bytes()) })
+        })
     }
 }
 

@@ -7,6 +7,7 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use logitguard::limits::MAX_VOCAB_SIZE;
+use logitguard::models::read_safetensors_header;
 use logitguard::{DegenerateTokens, Dtype, RequestState, Sampler, SamplerConfig, SamplingParams, TokenId};
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
@@ -115,16 +116,9 @@ impl CaseReader {
             RequestState::new(line.params.unwrap_or_default(), &line.prompt_token_ids.unwrap_or_default())
                 .with_output(&line.output_token_ids.unwrap_or_default())
                 .with_child_index(line.child_index.unwrap_or(0));
-        let CaseLine { grammar_mask, eos_token_ids, degenerate, on_nan, .. } = line;
-        let shape = Shape {
-            dtype,
-            width,
-            vocab_size,
-            eos_token_ids: eos_token_ids.unwrap_or_default(),
-            degenerate,
-            on_nan,
-        };
-        Ok((shape, Case { grammar_mask, row, state }))
+        let (eos_token_ids, degenerate) = (line.eos_token_ids.unwrap_or_default(), line.degenerate);
+        let shape = Shape { dtype, width, vocab_size, eos_token_ids, degenerate, on_nan: line.on_nan };
+        Ok((shape, Case { grammar_mask: line.grammar_mask, row, state }))
     }
 
     /// Reads one row and the header, not the whole file.
@@ -134,9 +128,10 @@ impl CaseReader {
         place: &StoredRow,
     ) -> Result<(Dtype, Vec<u8>), logitguard::BoxError> {
         let mut file = File::open(path)?;
+        let damaged = |cause| format!("not a whole safetensors file: {cause}");
         let (data_start, header) = match self.headers.entry(path.to_owned()) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(unknown) => unknown.insert(read_header(&mut file)?),
+            Entry::Vacant(unknown) => unknown.insert(read_safetensors_header(&mut file).map_err(damaged)?),
         };
         let tensor =
             header.info(&place.tensor).ok_or_else(|| format!("there is no tensor {:?}", place.tensor))?;
@@ -161,22 +156,6 @@ impl CaseReader {
         file.read_exact(&mut row)?;
         Ok((dtype, row))
     }
-}
-
-/// The header of a safetensors file, and where its data starts. The file must be as long as it says.
-fn read_header(file: &mut File) -> Result<(u64, Metadata), logitguard::BoxError> {
-    let damaged = |cause: &dyn std::fmt::Display| format!("not a whole safetensors file: {cause}");
-    let mut len = [0; 8];
-    file.read_exact(&mut len).map_err(|error| damaged(&error))?;
-    let len = u64::from_le_bytes(len);
-    let header: Metadata =
-        serde_json::from_reader(std::io::BufReader::new(file.take(len))).map_err(|error| damaged(&error))?;
-    let (expected, actual) =
-        (len.saturating_add(8).saturating_add(header.data_len() as u64), file.metadata()?.len());
-    if expected != actual {
-        return Err(damaged(&format_args!("it has {actual} bytes, and its header says {expected}")).into());
-    }
-    Ok((len + 8, header))
 }
 
 fn inline_row(values: &[Value]) -> Result<Vec<u8>, String> {
