@@ -12,8 +12,6 @@ mod harness;
 mod failure;
 #[path = "../../src/bin/logitguard/jsonl.rs"]
 mod jsonl;
-#[path = "../../src/bin/logitguard/placement.rs"]
-mod placement;
 #[path = "../../src/bin/logitguard/replay/mod.rs"]
 mod replay;
 #[path = "../../src/bin/logitguard/setup.rs"]
@@ -23,8 +21,6 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use clap::Parser;
-
-use failure::{Failure, Status};
 
 const CASES: &str = "cases.jsonl";
 const STORED: &str = "incident-v1.safetensors";
@@ -67,10 +63,9 @@ fn stays_in_folder(case: &jsonl::Object) -> bool {
     file.is_none_or(|file| [STORED, FUZZED, CASES, "missing"].contains(&file))
 }
 
-// What the modules above take from the binary's root.
-
-fn note(text: impl std::fmt::Display) {
-    assert!(!text.to_string().is_empty());
+/// Stands in for the binary's own, which would flood the fuzzer's log.
+mod stderr {
+    pub fn note(text: impl std::fmt::Display) {
+        assert!(!text.to_string().is_empty());
+    }
 }
-
-type Exit = Result<Status, Failure>;

@@ -1,11 +1,9 @@
 //! A baseline and its JSON. Users keep these files, so every version that was ever written must parse.
 
-use std::fmt;
-
 use serde_json::{Map, Value, json};
 
 use super::outputs::Hashes;
-use super::{BaselineError, Environment, Origin};
+use super::{BaselineError, EntryId, Environment, Origin};
 
 const VERSION: u64 = 1;
 pub(super) const HASH_SUFFIX: &str = "_sha";
@@ -22,31 +20,6 @@ pub struct Baseline {
 pub struct Entry {
     pub(super) id: EntryId,
     pub(super) hashes: Hashes,
-}
-
-/// Names an entry.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct EntryId {
-    pub(super) prompt_id: String,
-    pub(super) async_mode: bool,
-}
-
-impl EntryId {
-    /// The name of the prompt.
-    pub fn prompt_id(&self) -> &str {
-        &self.prompt_id
-    }
-
-    /// Whether steps overlap.
-    pub fn async_mode(&self) -> bool {
-        self.async_mode
-    }
-}
-
-impl fmt::Display for EntryId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "prompt_id={} async_mode={}", self.prompt_id.escape_debug(), self.async_mode)
-    }
 }
 
 impl Entry {

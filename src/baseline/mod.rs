@@ -25,6 +25,7 @@
 //! ```
 
 mod disk;
+mod entry_id;
 mod environment;
 mod error;
 mod format;
@@ -35,9 +36,10 @@ mod report;
 mod suite;
 mod text;
 
+pub use entry_id::EntryId;
 pub use environment::Environment;
 pub use error::BaselineError;
-pub use format::{Baseline, Entry, EntryId};
+pub use format::{Baseline, Entry};
 pub use origin::{Difference, Origin};
 pub use outputs::Outputs;
 pub use report::{Problem, Report};

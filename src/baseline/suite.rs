@@ -9,6 +9,7 @@ use crate::base::{BoxError, contained};
 
 // Stored baselines hold hashes of what these gave: changing one would fail every user's check.
 const SEED: u64 = 42;
+pub(super) const TEXT_OUTPUTS: [&str; 3] = ["text", "sampled_text", "logprobs"];
 const PROMPTS: [(&str, &str); 3] = [
     ("prose", "Once upon a time, in a village by the sea,"),
     ("code", "def fibonacci(n):\n    \"\"\"Return the nth Fibonacci number.\"\"\"\n"),
@@ -68,7 +69,7 @@ impl Suite {
     /// The suite for [`generate_text`](super::generate_text), which `logitguard baseline` runs.
     pub fn text() -> Self {
         Self {
-            outputs: super::text::OUTPUTS.map(String::from).into(),
+            outputs: TEXT_OUTPUTS.map(String::from).into(),
             prompts: PROMPTS.map(|(id, prompt)| (id.into(), prompt.into())).into(),
         }
     }

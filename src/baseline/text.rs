@@ -1,12 +1,11 @@
 //! The pipeline for a language model. Stored baselines depend on every parameter here.
 
-use super::{Case, Outputs};
+use super::Outputs;
+use super::suite::{Case, TEXT_OUTPUTS};
 use crate::base::{BoxError, TokenId};
 use crate::generating::engine::{Engine, Request};
 use crate::rules::params::SamplingParams;
 use crate::running::model::Model;
-
-pub(super) const OUTPUTS: [&str; 3] = ["text", "sampled_text", "logprobs"];
 
 /// Runs one case of [`Suite::text`](super::Suite::text), with `prompt` as its tokens: a greedy generation
 /// with a repetition penalty (`text`), then a seeded one (`sampled_text`). `logprobs` covers both.
@@ -22,7 +21,7 @@ pub fn generate_text<M: Model>(
     case: &Case,
     outputs: &mut Outputs,
 ) -> Result<(), BoxError> {
-    let [text, sampled_text, logprobs] = OUTPUTS;
+    let [text, sampled_text, logprobs] = TEXT_OUTPUTS;
     let greedy = SamplingParams::greedy().with_repetition_penalty(1.1);
     let sampled = SamplingParams::new().with_temperature(0.8).with_top_k(50).with_top_p(0.95);
     for (name, params) in [(text, greedy), (sampled_text, sampled)] {

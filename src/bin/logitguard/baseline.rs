@@ -4,16 +4,14 @@ use std::fmt::Display;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use clap::parser::ValueSource;
-use clap::{ArgMatches, Command, FromArgMatches};
 use logitguard::BoxError;
 use logitguard::baseline::{
     Baseline, BaselineError, Case, Environment, Origin, Outputs, Suite, generate_text,
 };
 
-use crate::failure::{Failure, Status};
+use crate::failure::{Exit, Failure, Status};
 use crate::setup::{EngineArgs, Loaded};
-use crate::{Exit, note};
+use crate::stderr::note;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,21 +19,24 @@ pub struct Args {
     action: Action,
 }
 
+// Both hide --overlap, since they always run with it and without.
 #[derive(clap::Subcommand)]
 enum Action {
     /// Runs three prompts twice, with overlap off and on, and writes the hashes of their outputs.
     #[command(after_help = "Exit status: 0 if the file was written, 1 if a generation failed or the two \
                             runs differ, 2 for bad usage or input.")]
+    #[command(mut_arg("overlap", |flag| flag.hide(true)))]
     Record {
         /// The file to write, as JSON whatever its extension
         file: PathBuf,
         #[command(flatten)]
-        flags: Flags,
+        engine: EngineArgs,
     },
     /// Runs the prompts again, on the file's model unless --model is given, and lists what differs.
     #[command(after_help = "Exit status: 0 if all match, 1 for a mismatch, a failed generation or a \
                             duplicate, missing or extra entry, 2 for another environment or bad input.")]
-    #[command(mut_arg("model", |flag| flag.hide_default_value(true)))]
+    #[command(mut_arg("overlap", |flag| flag.hide(true)))]
+    #[command(mut_arg("model", |flag| flag.default_value(None)))]
     Check {
         /// A file from `baseline record`
         file: PathBuf,
@@ -43,42 +44,14 @@ enum Action {
         #[arg(long)]
         force_env: bool,
         #[command(flatten)]
-        flags: Flags,
+        engine: EngineArgs,
     },
-}
-
-/// The engine's flags, and whether `--model` was typed: its default must not override a file's model.
-struct Flags {
-    engine: EngineArgs,
-    names_model: bool,
-}
-
-impl FromArgMatches for Flags {
-    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let names_model = matches.value_source("model") != Some(ValueSource::DefaultValue);
-        Ok(Self { engine: EngineArgs::from_arg_matches(matches)?, names_model })
-    }
-
-    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|flags| *self = flags)
-    }
-}
-
-impl clap::Args for Flags {
-    fn augment_args(command: Command) -> Command {
-        // Both modes always run.
-        EngineArgs::augment_args(command).mut_arg("overlap", |flag| flag.hide(true))
-    }
-
-    fn augment_args_for_update(command: Command) -> Command {
-        Self::augment_args(command)
-    }
 }
 
 pub fn run(args: Args) -> Exit {
     match args.action {
-        Action::Record { file, flags } => record(&file, flags.engine),
-        Action::Check { file, force_env, flags } => check(&file, force_env, flags),
+        Action::Record { file, engine } => record(&file, engine),
+        Action::Check { file, force_env, engine } => check(&file, force_env, engine),
     }
 }
 
@@ -116,12 +89,12 @@ fn record(path: &Path, args: EngineArgs) -> Exit {
     }
 }
 
-fn check(path: &Path, force_env: bool, flags: Flags) -> Exit {
+fn check(path: &Path, force_env: bool, mut args: EngineArgs) -> Exit {
     let baseline = Baseline::read(path)
         .map_err(|error| Failure::Input(format!("cannot read {}: {error}", path.display())))?;
-    let (mut args, recorded) = (flags.engine, baseline.origin());
-    if !flags.names_model || is_same_folder(&args.model, recorded.model()) {
-        args.model = recorded.model().to_owned();
+    let recorded = baseline.origin();
+    if args.model.as_ref().is_none_or(|given| is_same_folder(given, recorded.model())) {
+        args.model = Some(recorded.model().to_owned());
     }
     let differences = recorded.differences(&origin(&args)?);
     if !differences.is_empty() {
@@ -139,7 +112,7 @@ fn check(path: &Path, force_env: bool, flags: Flags) -> Exit {
 }
 
 fn origin(args: &EngineArgs) -> Result<Origin, Failure> {
-    Ok(Origin::new(&args.model, Environment::detect(args.sampler.backend())?))
+    Ok(Origin::new(args.model(), Environment::detect(args.sampler.backend())?))
 }
 
 fn is_same_folder(a: &str, b: &str) -> bool {
@@ -189,6 +162,8 @@ fn load(args: &EngineArgs) -> Result<Loaded, Failure> {
     let loaded = args.load()?;
     match loaded.tokenizer {
         Some(_) => Ok(loaded),
-        None => Err(Failure::Input(format!("{} has no tokenizer.json, which a baseline needs", args.model))),
+        None => {
+            Err(Failure::Input(format!("{} has no tokenizer.json, which a baseline needs", args.model())))
+        }
     }
 }

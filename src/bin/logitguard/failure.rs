@@ -7,6 +7,10 @@ use logitguard::Fault;
 use logitguard::engine::RequestError;
 use serde::Serialize;
 
+use crate::stderr::note;
+
+pub type Exit = Result<Status, Failure>;
+
 /// The exit status. Of several, the greatest counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Status {
@@ -34,7 +38,7 @@ impl Failure {
     pub fn report(self) -> Status {
         // A reader such as `head` that has had enough needs no message.
         if !matches!(&self, Self::Output(error) if error.kind() == ErrorKind::BrokenPipe) {
-            crate::note(format_args!("error: {self}"));
+            note(format_args!("error: {self}"));
         }
         match self {
             Self::Refused(logitguard::Error::WarmUp(_) | logitguard::Error::Unhealthy(_)) => {
@@ -69,7 +73,7 @@ impl LineError {
     /// Names the line in the message, says it on stderr too, and returns the status that it earns.
     pub fn report(&mut self, line: usize) -> Status {
         self.message = format!("line {line}: {}", self.message);
-        crate::note(format_args!("error: {}: {}", self.code, self.message));
+        note(format_args!("error: {}: {}", self.code, self.message));
         self.status
     }
 }

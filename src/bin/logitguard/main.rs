@@ -5,17 +5,20 @@ mod failure;
 mod generate;
 mod hunt;
 mod jsonl;
-mod placement;
 mod replay;
 mod selftest;
 mod serve;
 mod setup;
+mod signals;
+mod splitmix;
+mod stderr;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 
-use failure::{Failure, Status};
+use failure::{Exit, Failure};
+use stderr::note;
 
 /// A fast, deterministic LLM sampler that never hands out a silent wrong token.
 #[derive(Parser)]
@@ -45,7 +48,7 @@ fn main() -> ExitCode {
         Err(error) if error.use_stderr() && hunt::is_named() => return hunt::refuse(&error),
         Err(error) => error.exit(),
     };
-    let result = match command {
+    let result: Exit = match command {
         Command::Generate(args) => generate::run(&args),
         Command::Hunt(args) => return hunt::run(&args),
         Command::Replay(args) => replay::run(&args),
@@ -55,11 +58,3 @@ fn main() -> ExitCode {
     };
     ExitCode::from(result.unwrap_or_else(Failure::report) as u8)
 }
-
-/// Writes to stderr. Progress that cannot be shown is no reason to stop.
-fn note(text: impl std::fmt::Display) {
-    use std::io::Write;
-    let _ = writeln!(std::io::stderr(), "{text}");
-}
-
-type Exit = Result<Status, Failure>;

@@ -1,19 +1,21 @@
 //! `serve`: the HTTP server, with the process-wide parts that the library leaves to its caller.
 
-use std::net::TcpListener;
+use std::net::{TcpListener, ToSocketAddrs};
 use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
 use logitguard::counters::CounterLogger;
 use logitguard::serve::Server;
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use tokio::net::TcpSocket;
 use tokio::runtime::Runtime;
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
-use crate::Exit;
-use crate::failure::{Failure, Status};
+use crate::failure::{Exit, Failure, Status};
 use crate::setup::EngineArgs;
+use crate::signals::termination;
+use crate::stderr::note;
 
 /// Bounds of the latency histograms, in seconds.
 const BUCKETS: [f64; 14] = [1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0];
@@ -57,13 +59,14 @@ pub fn run(args: &Args) -> Exit {
     let unable = |cause: std::io::Error| {
         Failure::Input(format!("cannot serve on {}:{}: {cause}", args.host, args.port))
     };
-    let chores =
+    // For what runs beside the server: the upkeep of metrics, and signals.
+    let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().map_err(unable)?;
-    let metrics = record_metrics(&chores)?;
+    let metrics = record_metrics(&runtime)?;
 
     let mut loaded = args.engine.load()?;
     let name = args.served_model_name.as_deref().unwrap_or(args.engine.model());
-    let mut server = Server::new(name, loaded.tokenizer().cloned())
+    let mut server = Server::new(name, loaded.tokenizer.clone())
         .with_default_params(&loaded.default_params)
         .with_max_queue(args.max_queue)
         .with_max_body_bytes(args.max_body_bytes)
@@ -72,22 +75,20 @@ pub fn run(args: &Args) -> Exit {
     if let Some(key) = &args.api_key {
         server = server.with_api_key(key);
     }
-    let listener = listen(&chores, args).map_err(unable)?;
-    let shutdown = termination(&chores).map_err(unable)?;
-    crate::note(format_args!("listening on http://{}", listener.local_addr().map_err(unable)?));
+    let (listener, shutdown) = {
+        let _inside = runtime.enter();
+        (listen(args).map_err(unable)?, termination().map_err(unable)?)
+    };
+    note(format_args!("listening on http://{}", listener.local_addr().map_err(unable)?));
     server.run(&mut loaded.engine, listener, shutdown).map_err(unable)?;
 
-    // Any logger that is on writes a last line as the engine is dropped.
+    // A logger writes its last line as the engine is dropped. With an endless period, that is its only one.
     loaded.engine.set_counter_logger(CounterLogger::new(Duration::MAX));
     Ok(Status::AllWell)
 }
 
 /// The standard library's backlog of 128 would make a burst of clients wait for retransmissions.
-fn listen(runtime: &Runtime, args: &Args) -> std::io::Result<TcpListener> {
-    use std::net::ToSocketAddrs;
-    use tokio::net::TcpSocket;
-
-    let _inside = runtime.enter();
+fn listen(args: &Args) -> std::io::Result<TcpListener> {
     let mut addresses = (args.host.as_str(), args.port).to_socket_addrs()?;
     let address = addresses.next().ok_or(std::io::ErrorKind::AddrNotAvailable)?;
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
@@ -110,24 +111,4 @@ fn record_metrics(runtime: &Runtime) -> Result<PrometheusHandle, Failure> {
         }
     });
     Ok(metrics)
-}
-
-/// The handlers are in place on return, so a signal right after the ready line drains too.
-#[cfg(unix)]
-fn termination(runtime: &Runtime) -> std::io::Result<impl Future<Output = ()> + use<>> {
-    use tokio::signal::unix::{SignalKind, signal};
-
-    let _inside = runtime.enter();
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
-}
-
-#[cfg(not(unix))]
-fn termination(_: &Runtime) -> std::io::Result<impl Future<Output = ()> + use<>> {
-    Ok(async { _ = tokio::signal::ctrl_c().await })
 }

@@ -12,14 +12,15 @@ use logitguard::engine::{Engine, EngineConfig};
 use logitguard::health::HealthConfig;
 use logitguard::inject::{Inject, Injection};
 use logitguard::model::Model;
-use logitguard::models::{Checkpoint, DownloadProgress, Tokenizer};
+use logitguard::models::{Checkpoint, DownloadProgress, Llama, Tokenizer};
 use logitguard::{
     Backend, DegenerateRegistry, DegenerateTokens, NanPolicy, Sampler, SamplerConfig, SamplingParams, TokenId,
 };
 
 use crate::failure::Failure;
-use crate::placement::Placement;
+use crate::stderr::note;
 
+const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 /// The default KV cache stays under this size. On the CPU, only the part in use takes memory.
 const KV_BYTES: usize = 4 << 30;
 
@@ -99,18 +100,14 @@ impl SamplerArgs {
     pub fn backend(&self) -> Backend {
         self.backend.into()
     }
-
-    pub fn sampler(&self, config: SamplerConfig) -> logitguard::Result<Sampler> {
-        Sampler::new(self.backend(), self.configure(config))
-    }
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Engine")]
 pub struct EngineArgs {
     /// A model on the Hugging Face Hub, or a local folder
-    #[arg(long, value_name = "ID|DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
-    pub model: String,
+    #[arg(long, value_name = "ID|DIR", default_value = DEFAULT_MODEL)]
+    pub model: Option<String>,
     /// The size of the KV cache [default: a full context for each sequence, up to 4 GiB]
     #[arg(long, value_name = "N")]
     kv_tokens: Option<NonZero<usize>>,
@@ -163,10 +160,6 @@ pub struct Loaded {
 }
 
 impl Loaded {
-    pub fn tokenizer(&self) -> Option<&Tokenizer> {
-        self.tokenizer.as_ref()
-    }
-
     /// The prompt for a user's message, by the model's chat template.
     pub fn chat_prompt(&self, text: &str) -> Result<Vec<TokenId>, String> {
         let tokenizer =
@@ -175,28 +168,41 @@ impl Loaded {
     }
 }
 
+type BuildSampler = Box<dyn FnOnce(SamplerConfig) -> logitguard::Result<Sampler>>;
+
 impl EngineArgs {
     pub fn model(&self) -> &str {
-        &self.model
+        self.model.as_deref().unwrap_or(DEFAULT_MODEL)
     }
 
-    fn placement(&self) -> Result<Placement, Failure> {
+    /// Loads the model, and says how to build a sampler for it. The model runs on the GPU if the sampler
+    /// does and this build can run it there, and then the two must share a stream.
+    fn place(&self, checkpoint: &Checkpoint) -> Result<(Llama, BuildSampler), Failure> {
+        let backend = self.sampler.backend();
         // An injection edits logits in host memory.
-        Placement::new(matches!(self.sampler.backend, BackendName::Cuda) && self.inject.is_none())
+        #[cfg(feature = "candle-0-11-cuda")]
+        if backend == Backend::Cuda && self.inject.is_none() {
+            let device = candle_core::Device::new_cuda(0)
+                .map_err(|cause| Failure::Input(format!("cannot open CUDA device 0: {cause}")))?;
+            let model = checkpoint.load_model_on_candle_0_11(&device)?;
+            return Ok((model, Box::new(move |config| Sampler::cuda(config, &(&device).try_into()?))));
+        }
+        Ok((
+            checkpoint.load_model(self.sampler.threads())?,
+            Box::new(move |config| Sampler::new(backend, config)),
+        ))
     }
 
     pub fn load(&self) -> Result<Loaded, Failure> {
-        let checkpoint = download(&self.model)?;
+        let checkpoint = download(self.model())?;
         let default_params = match self.no_sampling_defaults {
             true => SamplingParams::new(),
             false => checkpoint.generation_config()?.sampling_params().map_err(|error| {
                 Failure::Input(format!("{error}; --no-sampling-defaults does without that file's defaults"))
             })?,
         };
-        let placement = self.placement()?;
-        let (model, tokenizer) =
-            (placement.model(&checkpoint, self.sampler.threads())?, checkpoint.load_tokenizer()?);
-        let spec = model.spec();
+        let (model, build_sampler) = self.place(&checkpoint)?;
+        let (spec, tokenizer) = (model.spec(), checkpoint.load_tokenizer()?);
 
         let declared = DegenerateRegistry::new().declared(checkpoint.config_json())?;
         let degenerate =
@@ -207,7 +213,7 @@ impl EngineArgs {
             .with_degenerate_tokens(degenerate)
             .with_degenerate_pinned(self.pin_degenerate)
             .with_keep_faulted_rows(self.record_faults.is_some());
-        let sampler = placement.sampler(&self.sampler, sampling)?;
+        let sampler = build_sampler(self.sampler.configure(sampling))?;
 
         let roomy = spec
             .max_seq_len()
@@ -232,8 +238,8 @@ impl EngineArgs {
                 Failure::Input(format!("cannot record faults in {}: {error}", folder.display()))
             })?;
             engine.on_incident(move |incident| match recorder.record(incident) {
-                Ok(path) => crate::note(format_args!("recorded a fault: {}", path.display())),
-                Err(error) => crate::note(format_args!("warning: cannot record a fault: {error}")),
+                Ok(path) => note(format_args!("recorded a fault: {}", path.display())),
+                Err(error) => note(format_args!("warning: cannot record a fault: {error}")),
             })?;
         }
         Ok(Loaded { engine, tokenizer, default_params })
@@ -255,7 +261,7 @@ fn download(model: &str) -> Result<Checkpoint, Failure> {
         }
         let reached = (file.to_owned(), bytes * 10 / total.max(1));
         if std::mem::replace(&mut *logged.lock(), reached.clone()) != reached {
-            crate::note(format_args!("downloading {file}: {bytes} of {total} bytes"));
+            note(format_args!("downloading {file}: {bytes} of {total} bytes"));
         }
     });
     bar.finish_and_clear();

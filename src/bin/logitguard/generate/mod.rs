@@ -13,10 +13,10 @@ use logitguard::health::Health;
 use logitguard::model::Model;
 use logitguard::{SamplerConfig, SamplingParams, Stats, limits};
 
-use crate::failure::{Failure, Status};
+use crate::failure::{Exit, Failure, Status};
 use crate::jsonl::{Lines, Object};
 use crate::setup::EngineArgs;
-use crate::{Exit, note};
+use crate::stderr::note;
 use params::Params;
 
 #[derive(clap::Args)]

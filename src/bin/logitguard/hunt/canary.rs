@@ -6,11 +6,11 @@ use std::time::Instant;
 use serde::Serialize;
 use serde_json::json;
 
-use super::Args;
+use super::args::Args;
 use super::classify::{self, Verdict};
 use super::client::Client;
+use super::clock::seconds;
 use super::reply::{Problem, excerpt};
-use super::report::seconds;
 
 const FIRST_MAX_TOKENS: u32 = 32;
 const LAST_MAX_TOKENS: u32 = 2048;

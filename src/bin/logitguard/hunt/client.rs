@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use serde_json::{Value, json};
 
-use super::Args;
+use super::args::Args;
 use super::endpoint::Endpoint;
 use super::reply::{self, Failed, Problem, Reply};
 

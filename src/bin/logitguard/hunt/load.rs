@@ -12,9 +12,10 @@ use tokio::task::JoinSet;
 
 use super::classify::is_suspicious;
 use super::client::Client;
+use super::clock::seconds;
 use super::reply::{Failed, Problem, Reply, excerpt};
-use super::report::seconds;
 use super::workload::Request;
+use crate::stderr::note;
 
 const TEMPERATURE: f64 = 0.8;
 /// Keeps a worker from spinning on a server that fails at once.
@@ -136,7 +137,7 @@ impl Load {
         }
         let reply = self.client.chat(&request.prompt, plain).await;
         if reply.is_ok() && !std::mem::replace(&mut self.tally.lock().ignore_eos_rejected, true) {
-            crate::note("warning: the server rejects ignore_eos; the load goes on without it");
+            note("warning: the server rejects ignore_eos; the load goes on without it");
         }
         reply
     }

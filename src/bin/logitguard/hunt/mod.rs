@@ -4,6 +4,7 @@ mod args;
 mod canary;
 mod classify;
 mod client;
+mod clock;
 mod endpoint;
 mod load;
 mod reply;
@@ -20,7 +21,8 @@ use endpoint::Endpoint;
 use report::{Outcome, Report};
 use watch::Watch;
 
-use crate::note;
+use crate::signals::termination;
+use crate::stderr::note;
 
 /// Whether a command line that does not parse was meant for `hunt`.
 pub fn is_named() -> bool {
@@ -66,7 +68,7 @@ fn hunt(args: &Args, report: &mut Report) -> Result<(), String> {
         .build()
         .map_err(|error| format!("cannot start: {error}"))?;
     let result = runtime.block_on(async {
-        let interrupted = interruption().map_err(|error| format!("cannot watch for signals: {error}"))?;
+        let interrupted = termination().map_err(|error| format!("cannot watch for signals: {error}"))?;
         let client = Client::new(endpoint, args)?;
         note(format_args!(
             "hunting at {} with {} workers for {:?}, seed {}",
@@ -78,25 +80,4 @@ fn hunt(args: &Args, report: &mut Report) -> Result<(), String> {
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     result
-}
-
-/// Resolves on Ctrl-C or SIGTERM. The handlers are in place when this returns.
-#[cfg(unix)]
-fn interruption() -> std::io::Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
-}
-
-#[cfg(windows)]
-fn interruption() -> std::io::Result<impl Future<Output = ()>> {
-    let mut interrupt = tokio::signal::windows::ctrl_c()?;
-    Ok(async move {
-        interrupt.recv().await;
-    })
 }

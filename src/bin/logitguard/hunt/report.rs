@@ -3,11 +3,10 @@
 use std::fmt::Write;
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use serde::Serialize;
 
-use super::Args;
+use super::args::Args;
 use super::canary::Canary;
 use super::load::{InFlight, Tally};
 
@@ -97,9 +96,4 @@ impl Report {
         };
         format!("{headline}: {}", self.reason)
     }
-}
-
-/// To the millisecond.
-pub fn seconds(duration: Duration) -> f64 {
-    duration.as_millis() as f64 / 1000.0
 }

@@ -7,14 +7,15 @@ use std::time::{Duration, Instant};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, sleep_until};
 
-use super::Args;
+use super::args::Args;
 use super::canary::{Canary, Prober};
 use super::classify::Verdict;
 use super::client::Client;
+use super::clock::{clock, seconds};
 use super::load::Load;
 use super::reply::Problem;
-use super::report::{Outcome, Report, seconds};
-use crate::note;
+use super::report::{Outcome, Report};
+use crate::stderr::note;
 
 const CONFIRMATIONS: usize = 3;
 const PERSISTENT_AT: usize = 2;
@@ -230,8 +231,4 @@ async fn show_progress(load: Arc<Load>, started: Instant, duration: Duration) ->
             tally.failed
         ));
     }
-}
-
-fn clock(duration: Duration) -> String {
-    format!("{:02}:{:02}", duration.as_secs() / 60, duration.as_secs() % 60)
 }

@@ -5,6 +5,8 @@ use std::ops::RangeInclusive;
 
 use serde::Serialize;
 
+use crate::splitmix::Rng;
+
 const PROMPT_WORDS: RangeInclusive<usize> = 3..=210;
 const MAX_TOKENS: RangeInclusive<usize> = 16..=160;
 
@@ -30,33 +32,18 @@ pub struct Request {
 impl Request {
     /// Depends on the seed and the index alone, so timing does not change what is sent.
     pub fn new(seed: u64, index: u64) -> Self {
-        let mut random = SplitMix(SplitMix(seed).next() ^ index);
-        let (prompt_words, max_tokens) = (random.within(PROMPT_WORDS), random.within(MAX_TOKENS));
-        let mut words = vec![random.pick(&OPENINGS)];
-        words.resize_with(prompt_words, || random.pick(&WORDS));
+        let random = &mut Rng(Rng(seed).word() ^ index);
+        let (prompt_words, max_tokens) = (within(random, PROMPT_WORDS), within(random, MAX_TOKENS));
+        let mut pick = |words: &[&'static str]| words[within(random, 0..=words.len() - 1)];
+        let mut words = vec![pick(&OPENINGS)];
+        words.resize_with(prompt_words, || pick(&WORDS));
         // 31 bits fit every server's type for a seed.
-        Self { index, prompt_words, max_tokens, seed: (random.next() >> 33) as u32, prompt: words.join(" ") }
+        Self { index, prompt_words, max_tokens, seed: (random.word() >> 33) as u32, prompt: words.join(" ") }
     }
 }
 
-/// SplitMix64.
-struct SplitMix(u64);
-
-impl SplitMix {
-    fn next(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        z ^ (z >> 31)
-    }
-
-    fn within(&mut self, range: RangeInclusive<usize>) -> usize {
-        range.start() + (self.next() >> 32) as usize % (range.end() - range.start() + 1)
-    }
-
-    fn pick(&mut self, words: &[&'static str]) -> &'static str {
-        words[self.within(0..=words.len() - 1)]
-    }
+fn within(random: &mut Rng, range: RangeInclusive<usize>) -> usize {
+    range.start() + (random.word() >> 32) as usize % (range.end() - range.start() + 1)
 }
 
 #[cfg(test)]

@@ -5,12 +5,11 @@ mod case;
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use logitguard::{GrammarMasks, Logits, Outcome, SamplerConfig, Step, TokenId};
+use logitguard::{GrammarMasks, Logits, Outcome, Sampler, SamplerConfig, Step, TokenId};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::Exit;
-use crate::failure::{Failure, LineError, Status};
+use crate::failure::{Exit, Failure, LineError, Status};
 use crate::jsonl::{self, Lines};
 use crate::setup::SamplerArgs;
 use case::{Case, CaseReader, Shape};
@@ -39,7 +38,7 @@ struct OutputLine {
 
 pub fn run(args: &Args) -> Exit {
     // A bad flag is bad usage, not a fault of each case.
-    args.sampler.sampler(SamplerConfig::new(1))?;
+    Sampler::new(args.sampler.backend(), args.sampler.configure(SamplerConfig::new(1)))?;
     let (lines, mut reader) = (Lines::read(&args.file)?, CaseReader::new(&args.file));
     let (mut lines, mut status) = (lines.objects().peekable(), Status::AllWell);
     while lines.peek().is_some() {

@@ -1,12 +1,14 @@
 //! The checks that only a device has.
 
+use std::ops::Range;
+
 use logitguard::topk::{TopK, TopKParams};
 use logitguard::{Dtype, GrammarMasks, Sampler};
 
-use super::driver::Device;
+use super::driver::{Buffer, Device};
 use super::rows::{DTYPES, Kind};
 use super::sampling::{Shape, speculative};
-use super::scenario::from_host;
+use super::scenario::{Scenario, Transcript, from_host};
 use super::{Check, Checked, Subject, no_faults, topk};
 
 pub const CHECKS: &[Check] = &[
@@ -16,22 +18,26 @@ pub const CHECKS: &[Check] = &[
     ("repeated runs", repeated),
 ];
 
-fn misaligned(subject: &Subject) -> Checked {
-    let (device, mut rows) = (Device::open()?, 0);
-    let (mut selector, params) = (TopK::cuda(&device.stream)?, TopKParams::new(50).with_values(true));
-    let (width, batch) = subject.size((1501, 2), (20_011, 7));
-    for dtype in DTYPES {
-        let scenario = Shape { width, dtype, batch, steps: 1 }.scenario(&Kind::CLEAN, 0);
-        let matrix = &scenario.steps[0].matrix;
-        let (expected, picks) = (scenario.expected()?, topk::expected(matrix, None, &params)?);
-        let mut sampler = Sampler::cuda(scenario.sized_config(), &device.stream)?;
-        // Every place in a 16-byte load.
-        for elements in subject.size(1..2, 0..8) {
-            let buffer = device.upload(&matrix.bytes, elements * dtype.size())?;
-            let actual = scenario.play(&mut sampler, 1, |sampler, _, step| {
-                buffer.with_logits(matrix, |logits| sampler.submit(logits, step))
-            })?;
-            rows += scenario.compare(&expected, &actual)?;
+/// Plays a scenario of one step whose logits are in `buffer`, and compares it with `expected`.
+fn sample(scenario: &Scenario, sampler: &mut Sampler, buffer: &Buffer, expected: &Transcript) -> Checked {
+    let actual = scenario.play(sampler, 1, |sampler, inputs, step| {
+        buffer.with_logits(&inputs.matrix, |logits| sampler.submit(logits, step))
+    })?;
+    scenario.compare(expected, &actual)
+}
+
+/// Samples one step and selects its top `k`, `runs` times at each of `offsets`: the elements by which
+/// the logits are shifted in device memory.
+fn sample_and_select(shape: Shape, k: usize, offsets: Range<usize>, runs: usize) -> Checked {
+    let (device, scenario) = (Device::open()?, shape.scenario(&Kind::CLEAN, 0));
+    let (matrix, params) = (&scenario.steps[0].matrix, TopKParams::new(k).with_values(true));
+    let (expected, picks) = (scenario.expected()?, topk::expected(matrix, None, &params)?);
+    let mut sampler = Sampler::cuda(scenario.sized_config(), &device.stream)?;
+    let (mut selector, mut rows) = (TopK::cuda(&device.stream)?, 0);
+    for offset in offsets {
+        let buffer = device.upload(&matrix.bytes, offset * shape.dtype.size())?;
+        for _ in 0..runs {
+            rows += sample(&scenario, &mut sampler, &buffer, &expected)?;
             let actual =
                 buffer.with_logits(matrix, |logits| selector.select(logits, None, &params).cloned())?;
             rows += topk::compare(&picks, &actual, matrix, &params)?;
@@ -39,6 +45,13 @@ fn misaligned(subject: &Subject) -> Checked {
     }
     no_faults(&selector.counters()?)?;
     Ok(rows)
+}
+
+fn misaligned(subject: &Subject) -> Checked {
+    // The full run starts a row at every place in a 16-byte load.
+    let (width, batch, offsets) = subject.size((1501, 2, 1..2), (20_011, 7, 0..8));
+    let check = |dtype| sample_and_select(Shape { width, dtype, batch, steps: 1 }, 50, offsets.clone(), 1);
+    DTYPES.into_iter().map(check).sum()
 }
 
 fn device_inputs(subject: &Subject) -> Checked {
@@ -82,33 +95,15 @@ fn graph(subject: &Subject) -> Checked {
 /// A race may lose only now and then, so the same work is done many times over.
 fn repeated(subject: &Subject) -> Checked {
     let (width, batch, runs) = subject.size((9001, 3, 2), (50_257, 119, 200));
-    let scenario = Shape { width, dtype: Dtype::Bf16, batch, steps: 1 }.scenario(&Kind::CLEAN, 0);
-    let (matrix, params) = (&scenario.steps[0].matrix, TopKParams::new(512).with_values(true));
-    let (expected, picks) = (scenario.expected()?, topk::expected(matrix, None, &params)?);
-    let device = Device::open()?;
-    let mut sampler = Sampler::cuda(scenario.sized_config(), &device.stream)?;
-    let (mut selector, buffer) = (TopK::cuda(&device.stream)?, device.upload(&matrix.bytes, 0)?);
-    let mut rows = 0;
-    for _ in 0..runs {
-        let actual = scenario.play(&mut sampler, 1, |sampler, _, step| {
-            buffer.with_logits(matrix, |logits| sampler.submit(logits, step))
-        })?;
-        rows += scenario.compare(&expected, &actual)?;
-        let actual = buffer.with_logits(matrix, |logits| selector.select(logits, None, &params).cloned())?;
-        rows += topk::compare(&picks, &actual, matrix, &params)?;
-    }
-    no_faults(&selector.counters()?)?;
+    let shape = Shape { width, dtype: Dtype::Bf16, batch, steps: 1 };
+    let mut rows = sample_and_select(shape, 512, 0..1, runs)?;
 
     // In a small step, many blocks add to each row's weights, and a request's rows finish in any order.
-    let scenario = speculative(Shape { width, dtype: Dtype::Bf16, batch: batch.min(6), steps: 1 })?;
-    let (matrix, expected) = (&scenario.steps[0].matrix, scenario.expected()?);
+    let (device, scenario) = (Device::open()?, speculative(Shape { batch: batch.min(6), ..shape })?);
     let mut sampler = Sampler::cuda(scenario.sized_config(), &device.stream)?;
-    let buffer = device.upload(&matrix.bytes, 0)?;
+    let (buffer, expected) = (device.upload(&scenario.steps[0].matrix.bytes, 0)?, scenario.expected()?);
     for _ in 0..runs {
-        let actual = scenario.play(&mut sampler, 1, |sampler, _, step| {
-            buffer.with_logits(matrix, |logits| sampler.submit(logits, step))
-        })?;
-        rows += scenario.compare(&expected, &actual)?;
+        rows += sample(&scenario, &mut sampler, &buffer, &expected)?;
     }
     Ok(rows)
 }

@@ -16,8 +16,7 @@ use std::io::Write;
 use logitguard::Backend;
 use logitguard::counters::Counters;
 
-use crate::Exit;
-use crate::failure::Status;
+use crate::failure::{Exit, Failure, Status};
 use crate::setup::BackendName;
 
 #[derive(clap::Args)]
@@ -92,13 +91,12 @@ pub fn run(args: &Args) -> Exit {
 }
 
 /// The device's name, its multiprocessors, and the checks that only it has.
-fn open(backend: Backend) -> Result<(String, usize, &'static [Check]), crate::Failure> {
+fn open(backend: Backend) -> Result<(String, usize, &'static [Check]), Failure> {
     #[cfg(feature = "cuda")]
     if backend == Backend::Cuda {
         // No sampler is built here: one that fails its own check is a failure, not an absence.
         let name = logitguard::cuda::Stream::new(0)?.device_name()?;
-        let multiprocessors =
-            driver::multiprocessors().map_err(|error| crate::Failure::Input(error.to_string()))?;
+        let multiprocessors = driver::multiprocessors().map_err(|error| Failure::Input(error.to_string()))?;
         return Ok((name, multiprocessors, cuda::CHECKS));
     }
     logitguard::topk::TopK::new(backend, 1)?;

@@ -2,9 +2,10 @@
 
 use logitguard::{Dtype, LogprobsMode, NanPolicy, SamplerConfig, SamplingParams, TokenId};
 
-use super::rows::{DTYPES, Kind, Matrix, Rng};
+use super::rows::{DTYPES, Kind, Matrix};
 use super::scenario::{Inputs, Scenario};
 use super::{Checked, Subject};
+use crate::splitmix::Rng;
 
 /// The parameter sets that [`params`] has.
 const VARIANTS: usize = 17;

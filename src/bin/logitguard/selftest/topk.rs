@@ -3,8 +3,9 @@
 use logitguard::topk::{Order, Selection, Ties, TopK, TopKParams};
 use logitguard::{Backend, Dtype};
 
-use super::rows::{DTYPES, Kind, Matrix, Rng};
+use super::rows::{DTYPES, Kind, Matrix};
 use super::{Checked, Subject, no_faults, same};
+use crate::splitmix::Rng;
 
 /// Rows of every kind in turn.
 fn matrix(rows: usize, width: usize, dtype: Dtype) -> Matrix {
