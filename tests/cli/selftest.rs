@@ -37,36 +37,13 @@ fn the_device_passes_and_is_named() {
     assert_eq!(passes("cuda", 16), device.stream.device_name().unwrap());
 }
 
-/// The mutation leaves a new sampler's own short check content, so only the wider suite can see it.
+/// `scripts/check-cuda mutants` runs this on kernels with that bug. The short check that a new sampler
+/// makes does not notice it, so only the wider suite can.
 #[cfg(feature = "cuda")]
 #[test]
-#[ignore = "compiles the kernels again"]
+#[ignore = "needs the mutated kernels of `scripts/check-cuda mutants`"]
 fn a_device_that_counts_the_prompt_toward_a_run_fails() {
-    if crate::common::cuda::Device::emulated().is_none() {
-        return;
-    }
-    let (root, scratch) = (std::path::Path::new(env!("CARGO_MANIFEST_DIR")), tempfile::tempdir().unwrap());
-    let (csrc, mut mutated) = (scratch.path().join("csrc"), 0);
-    let guard = "size * count > request.generated()";
-    std::fs::create_dir(&csrc).unwrap();
-    for entry in std::fs::read_dir(root.join("csrc")).unwrap().map(Result::unwrap) {
-        let text = std::fs::read_to_string(entry.path()).unwrap();
-        mutated += text.matches(guard).count();
-        std::fs::write(
-            csrc.join(entry.file_name()),
-            text.replace(guard, "size * count > request.history.count"),
-        )
-        .unwrap();
-    }
-    assert!(mutated > 0, "the kernels no longer hold the text that this test mutates");
-    let output = std::process::Command::new(root.join("scripts/emulate"))
-        .args([env!("CARGO_BIN_EXE_logitguard"), "selftest", "--quick", "--backend", "cuda"])
-        .env("LOGITGUARD_EMULATOR_CSRC", csrc)
-        .env("CARGO_TARGET_DIR", scratch.path())
-        .output()
-        .unwrap();
-    let stdout = String::from_utf8(output.stdout).unwrap();
-    assert_eq!(output.status.code(), Some(1), "{stdout}");
+    let stdout = logitguard(&["selftest", "--quick", "--backend", "cuda"], "").exited(1).stdout;
     for text in
         ["ok      known answers", "FAILED  stop rules", "expected (", "actual   (", "checks FAILED on"]
     {
