@@ -228,6 +228,22 @@ fn write_replaces_a_file_whole_through_a_link_and_leaves_nothing_behind() {
     assert_eq!(dir.path().read_dir().unwrap().count(), 2);
 }
 
+#[test]
+#[cfg(unix)]
+fn write_gives_a_new_file_the_usual_permissions_and_keeps_those_of_an_old_one() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let dir = tempfile::tempdir().unwrap();
+    let (old, new) = (dir.path().join("old"), dir.path().join("new"));
+    let mode = |path: &std::path::Path| path.metadata().unwrap().permissions().mode() & 0o777;
+    std::fs::write(&old, "").unwrap();
+    recorded().write(&new).unwrap();
+    assert_eq!(mode(&new), mode(&old));
+    std::fs::set_permissions(&old, PermissionsExt::from_mode(0o606)).unwrap();
+    recorded().write(&old).unwrap();
+    assert_eq!(mode(&old), 0o606);
+}
+
 /// Its logits are exact in f32, so they are the same on every machine.
 struct Toy(Vec<f32>);
 

@@ -73,6 +73,16 @@ fn a_broken_line_is_named_by_number_and_the_rest_still_run() {
 }
 
 #[test]
+fn damaged_text_is_refused_and_never_read_with_a_replacement_character() {
+    let latin1 = b"{\"name\": \"caf\xe9\", \"logits\": [1]}\n{\"logits\": [1]}\n";
+    let run = logitguard(&["replay", "-"], latin1).exited(2);
+    assert!(run.stderr.contains("line 1: not UTF-8"), "{}", run.stderr);
+    assert_eq!(run.lines().iter().map(|line| line["token"].as_u64()).collect::<Vec<_>>(), [None, Some(0)]);
+    assert!(logitguard(&["replay", "-"], b"\xff\xfe{\0}").exited(2).stderr.contains("UTF-16"));
+    logitguard(&["replay", "-"], "{\"name\": \"\u{fffd}\", \"logits\": [1]}").exited(0);
+}
+
+#[test]
 fn a_refused_case_names_its_cause() {
     let stored =
         |tensor: &str, row: usize| json!({"file": data("logits.safetensors"), "tensor": tensor, "row": row});
