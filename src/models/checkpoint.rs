@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use super::config::Config;
+use super::cpu::Cpu;
 use super::weights::Weights;
 use super::{DownloadProgress, Llama, LoadError, Tokenizer, files, hub, tokenizer};
 use crate::rules::params::generation_config::GenerationConfig;
@@ -81,7 +82,8 @@ impl Checkpoint {
     /// [`LoadError::Tensor`] for a missing or misshapen tensor, [`LoadError::Unsupported`] for
     /// quantised weights, and [`LoadError::Threads`].
     pub fn load_model(&self, threads: usize) -> Result<Llama, LoadError> {
-        Llama::on_cpu(self.config.clone(), self.spec()?, &Weights::open(&self.dir)?, threads)
+        let (spec, weights) = (self.spec()?.with_batch_invariant(true), Weights::open(&self.dir)?);
+        Llama::load(Cpu::new(threads).map_err(LoadError::Threads)?, self.config.clone(), spec, &weights)
     }
 
     /// Reads the weights into a model that runs candle's own operations on `device`. On CUDA its
@@ -92,7 +94,9 @@ impl Checkpoint {
     /// device. [`LoadError::Device`] for Metal, or for CUDA without the `candle-0-11-cuda` feature.
     #[cfg(feature = "candle-0-11")]
     pub fn load_model_on_candle_0_11(&self, device: &candle_core::Device) -> Result<Llama, LoadError> {
-        Llama::on_device(self.config.clone(), self.spec()?, &Weights::open(&self.dir)?, device)
+        let (spec, weights) = (self.spec()?, Weights::open(&self.dir)?);
+        let ops = super::portable::Portable::new(device).map_err(LoadError::Device)?;
+        Llama::load(ops, self.config.clone(), spec, &weights)
     }
 
     /// The vocabulary, context and EOS ids, for those who run the weights with a model of their own.

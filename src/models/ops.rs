@@ -16,12 +16,12 @@ pub(super) struct KvShape {
     pub head_dim: usize,
 }
 
-pub(super) trait Ops {
+pub(super) trait Ops: Send + Sync {
     /// The weights of a linear layer or an embedding. A clone shares the memory.
-    type Matrix: Clone;
+    type Matrix: Clone + Send + Sync;
     /// A row of f32 for each token.
     type Activation;
-    type Cache;
+    type Cache: Send + Sync;
     /// Where a batch's positions lie in the cache, worked out once for all layers.
     type Paging;
     /// Held for as long as work is being queued.

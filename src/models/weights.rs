@@ -98,10 +98,13 @@ impl Weights {
 }
 
 /// Reads the header of a safetensors file, which must be as long as the header says. Returns where the
-/// data starts, too. A damaged file is [`ErrorKind::InvalidData`].
+/// data starts, too.
 ///
 /// The safetensors crate parses and checks the header. The length before it is read here, because
 /// `SafeTensors::read_metadata` wants the whole file in memory.
+///
+/// # Errors
+/// [`ErrorKind::InvalidData`] for a damaged file.
 pub fn read_safetensors_header(file: &mut File) -> io::Result<(u64, Metadata)> {
     let size = file.metadata()?.len();
     let damaged = |cause: &str| io::Error::new(ErrorKind::InvalidData, cause);
