@@ -24,7 +24,7 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Value, String> {
     serde_json::from_str(&text).map_err(explain)
 }
 
-/// Any JSON in which no object repeats a key. [`Value`] would keep the last copy without a word, so a
+/// Any JSON in which no object repeats a key. [`Value`] would silently keep the last copy, so a
 /// bad merge could hide a hash or a whole list of results.
 struct UniqueKeys;
 

@@ -64,8 +64,8 @@ impl Outputs {
         self.0.entry(name.to_owned()).or_default()
     }
 
-    /// An empty output is an error because its hash is a constant: a pipeline that has gone silent
-    /// would match itself for ever.
+    /// An empty output is an error because its hash is a constant: a broken pipeline that outputs
+    /// nothing would pass every check.
     pub(super) fn finish(mut self, declared: &[String]) -> Result<Hashes, String> {
         let (mut hashes, mut faults) = (Hashes::new(), Vec::new());
         for name in declared {

@@ -1,4 +1,4 @@
-//! The engine's thread: it takes commands, steps, and posts what each step gives.
+//! The engine's thread: it takes commands, steps the engine, and sends each step's events to their jobs.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
@@ -24,12 +24,13 @@ pub(super) enum Command {
     Drain,
 }
 
+/// A job that the engine is running.
 struct Open {
     handles: Vec<RequestHandle>,
     unfinished: usize,
     /// Sequences for each prompt.
     n: usize,
-    /// Whether the request picks its own tokens, and so would repeat a degenerate run on any replica.
+    /// Whether it biases or restricts tokens. A degenerate run is then its own doing, and not worth a retry.
     steered: bool,
     outbox: Outbox,
 }
@@ -43,7 +44,7 @@ struct Driver<'a, M> {
     draining_since: Option<Instant>,
 }
 
-/// Returns once a drain has ended.
+/// Returns after `Command::Drain`, once the open jobs have finished or their time is up.
 pub(super) fn run<M: Model>(engine: &mut Engine<M>, shared: &Shared, commands: Receiver<Command>) {
     let mut driver = Driver { engine, shared, jobs: BTreeMap::new(), draining_since: None };
     while !driver.is_drained() {

@@ -1,4 +1,5 @@
-//! The two ends of one HTTP request: the engine's, which never blocks, and the client's.
+//! A job is one HTTP request. The engine's thread writes to its `Outbox` without ever blocking, and the
+//! HTTP handler reads its `Inbox`. Its *place* is the permit that counts it against the queue's limit.
 
 use std::sync::Arc;
 
@@ -23,7 +24,7 @@ pub(super) struct Job {
 pub(super) struct Outbox {
     place: Arc<OwnedSemaphorePermit>,
     deltas: Option<mpsc::Sender<Delta>>,
-    /// Apart from the deltas, so that there is always room for it.
+    /// A channel of its own, so that a full backlog of deltas cannot block it.
     answer: oneshot::Sender<Answer>,
 }
 
@@ -56,7 +57,7 @@ impl Outbox {
     }
 
     pub fn close(self, answer: Answer) {
-        // First, or the client's next request could find its own last one still in the queue.
+        // Freed before the answer goes out, or the client's next request could find the queue still full.
         drop(self.place);
         let _ = self.answer.send(answer);
     }

@@ -150,7 +150,7 @@ impl Server {
             shutdown.await;
             let _ = commands.send(Command::Drain);
         });
-        // The port stays open through the drain, so that a load balancer reads why to stay away.
+        // The port stays open through the drain, so that a load balancer can read `draining` from /health.
         let (drained, until_drained) = oneshot::channel::<()>();
         let http = axum::serve(listener, routes::router(Arc::clone(&shared)))
             .with_graceful_shutdown(async { _ = until_drained.await });

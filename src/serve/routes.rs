@@ -118,7 +118,7 @@ async fn generate(shared: Arc<Shared>, api: Api, upload: &mut BodyDataStream) ->
     let place = Arc::clone(&shared.places)
         .try_acquire_owned()
         .map_err(|_| Failure::new(429, "overloaded", "the queue is full"))?;
-    // The place goes along, since this work cannot be called off when the client leaves.
+    // Parsing cannot be cancelled if the client leaves, so it holds the place in the queue until it ends.
     let context = Arc::clone(&shared);
     let (call, place) = off_thread(move || (api::parse(api, &body, &context.server), place)).await?;
     let api::Call { requests, streamed, format } = call?;

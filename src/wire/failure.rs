@@ -1,4 +1,4 @@
-//! The status, the code and the retry advice that each error earns.
+//! The status, the code and the retry advice for each error.
 
 use std::fmt::Display;
 
@@ -64,7 +64,7 @@ impl Failure {
 
 impl From<Fault> for Failure {
     fn from(fault: Fault) -> Self {
-        // A request's own masks leave the same nothing every time.
+        // If a request's own masks forbid every token, they will do so on a retry too.
         Self::new(500, fault.code(), fault).with_should_retry(fault != Fault::NoCandidates)
     }
 }

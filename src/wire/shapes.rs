@@ -26,8 +26,8 @@ pub enum Stream<'a> {
     ChatCompletions,
     /// It ends in an error event, then `[DONE]`.
     Completions,
-    /// It ends in `error`, then `response.failed` with no output. Close no item that is still open:
-    /// agents keep every item that is.
+    /// It ends in `error`, then `response.failed` with no output. Send no `.done` event for an item
+    /// that is still open: agents keep every item that was closed, even if the response then fails.
     Responses {
         /// The id that `response.created` gave.
         id: &'a str,

@@ -58,7 +58,7 @@ pub fn run(args: Args) -> Exit {
 fn record(path: &Path, args: EngineArgs) -> Exit {
     let unwritable =
         |cause: &dyn Display| Failure::Input(format!("cannot write {}: {cause}", path.display()));
-    // The common slips are refused before the model is downloaded and run.
+    // Common mistakes in the path are refused before the model is downloaded and run.
     if path.is_dir() {
         return Err(unwritable(&"it is a folder"));
     }
@@ -69,9 +69,7 @@ fn record(path: &Path, args: EngineArgs) -> Exit {
     if let Some(commit) = commit() {
         origin = origin.with_commit(commit);
     }
-    match Pipeline::drive(args, |pipeline| {
-        Suite::text().record(&origin, |case, out| pipeline.run(case, out))
-    })? {
+    match with_pipeline(args, |pipeline| Suite::text().record(&origin, pipeline))? {
         Ok(baseline) => {
             baseline.write(path).map_err(|error| unwritable(&error))?;
             writeln!(
@@ -104,9 +102,7 @@ fn check(path: &Path, force_env: bool, mut args: EngineArgs) -> Exit {
         }
         note(format_args!("warning: {error}"));
     }
-    let report = Pipeline::drive(args, |pipeline| {
-        Suite::text().check_forced(&baseline, |case, out| pipeline.run(case, out))
-    })?;
+    let report = with_pipeline(args, |pipeline| Suite::text().check_forced(&baseline, pipeline))?;
     writeln!(std::io::stdout(), "{report}")?;
     Ok(if report.is_clean() { Status::AllWell } else { Status::RequestFailed })
 }
@@ -128,34 +124,27 @@ fn commit() -> Option<String> {
         .filter(|commit| !commit.is_empty())
 }
 
-/// Generates on an engine in the case's mode, and loads another only when the mode changes.
-struct Pipeline {
-    args: EngineArgs,
-    loaded: Option<Result<Loaded, Failure>>,
-}
+type Pipeline<'a> = &'a mut dyn FnMut(&Case, &mut Outputs) -> Result<(), BoxError>;
 
-impl Pipeline {
-    /// A model that cannot be loaded says nothing about its outputs, so that failure overrides `work`.
-    fn drive<T>(args: EngineArgs, work: impl FnOnce(&mut Self) -> T) -> Result<T, Failure> {
-        let mut pipeline = Self { args, loaded: None };
-        let result = work(&mut pipeline);
-        pipeline.loaded.transpose().map(|_| result)
-    }
-
-    fn run(&mut self, case: &Case, outputs: &mut Outputs) -> Result<(), BoxError> {
-        if self.args.overlap != case.async_mode() {
-            self.args.overlap = case.async_mode();
+/// Gives `work` a pipeline that generates text, and that loads the model again whenever a case switches
+/// overlap. If the model cannot be loaded, that error replaces the result: it is no finding about outputs.
+fn with_pipeline<T>(mut args: EngineArgs, work: impl FnOnce(Pipeline) -> T) -> Result<T, Failure> {
+    let mut loaded: Option<Result<Loaded, Failure>> = None;
+    let result = work(&mut |case, outputs| {
+        if args.overlap != case.async_mode() {
+            args.overlap = case.async_mode();
             // Dropped first, so that two copies of the weights are never held.
-            self.loaded.take_if(|loaded| loaded.is_ok());
+            loaded.take_if(|loaded| loaded.is_ok());
         }
-        let loaded = self.loaded.get_or_insert_with(|| load(&self.args));
-        let Ok(Loaded { engine, tokenizer: Some(tokenizer), .. }) = loaded else {
+        let Ok(Loaded { engine, tokenizer: Some(tokenizer), .. }) = loaded.get_or_insert_with(|| load(&args))
+        else {
             return Err("the model is not loaded".into());
         };
         note(format_args!("running {}", case.id()));
         // Not as a chat: some templates hold today's date, and base models have none.
         generate_text(engine, &tokenizer.encode(case.prompt())?, case, outputs)
-    }
+    });
+    loaded.transpose().map(|_| result)
 }
 
 fn load(args: &EngineArgs) -> Result<Loaded, Failure> {

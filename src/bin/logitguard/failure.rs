@@ -70,7 +70,7 @@ impl LineError {
         Self { status: Status::BadInput, ..Self::refused(cause) }
     }
 
-    /// Names the line in the message, says it on stderr too, and returns the status that it earns.
+    /// Adds the line's number to the message, prints that on stderr, and returns the exit status for it.
     pub fn report(&mut self, line: usize) -> Status {
         self.message = format!("line {line}: {}", self.message);
         note(format_args!("error: {}: {}", self.code, self.message));

@@ -82,7 +82,7 @@ pub fn run(args: &Args) -> Exit {
     note(format_args!("listening on http://{}", listener.local_addr().map_err(unable)?));
     server.run(&mut loaded.engine, listener, shutdown).map_err(unable)?;
 
-    // A logger writes its last line as the engine is dropped. With an endless period, that is its only one.
+    // Has the counters printed once, as the engine is dropped, even if periodic logging was off.
     loaded.engine.set_counter_logger(CounterLogger::new(Duration::MAX));
     Ok(Status::AllWell)
 }
@@ -102,7 +102,7 @@ fn record_metrics(runtime: &Runtime) -> Result<PrometheusHandle, Failure> {
         .set_buckets(&BUCKETS)
         .and_then(PrometheusBuilder::install_recorder)
         .map_err(|cause| Failure::Input(format!("cannot record metrics: {cause}")))?;
-    // Samples pile up until they are folded into buckets, and nobody may ever scrape.
+    // The exporter keeps every sample until a scrape or an upkeep, and a scrape may never come.
     let upkeep = metrics.clone();
     runtime.spawn(async move {
         loop {

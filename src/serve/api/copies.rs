@@ -1,5 +1,5 @@
-//! Bounds what a request has the server copy for each of its sequences. Without it a body takes up to
-//! 128 times the memory that its size suggests: gigabytes, at the default limit.
+//! Limits the data that is copied for each sequence of a request. A request may have 128 sequences, so
+//! a body within the size limit could otherwise take gigabytes of memory.
 
 use super::fields::invalid;
 use super::sampling::Sampling;
@@ -8,7 +8,7 @@ use crate::rules::params::StopWord;
 use crate::serve::Server;
 use crate::wire::Failure;
 
-/// The entries of a list that take about the memory of one logprob in a reply.
+/// One logprob in a reply takes about as much memory as this many entries of a list.
 const LOGPROB_ENTRIES: usize = 16;
 
 /// Every sequence has its own stop rules, masks and biases.

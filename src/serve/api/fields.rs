@@ -1,4 +1,4 @@
-//! A request's fields, taken one by one. Null counts as absent, and what nobody takes is ignored.
+//! A request's fields, taken one by one. Null counts as absent, and unknown fields are ignored.
 
 use std::fmt::Display;
 

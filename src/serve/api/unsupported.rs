@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::fields::{Fields, unsupported};
 use crate::wire::Failure;
 
-/// Each field, and the values, as JSON, with which it asks for nothing.
+/// Each field, and the values, as JSON, that are accepted because they leave its feature off.
 const FIELDS: &[(&str, &[&str])] = &[
     // OpenAI and Anthropic.
     ("tools", &["[]"]),

@@ -103,7 +103,7 @@ fn stream(args: &Args, prompt: &str, params: Object) -> Exit {
     Ok(status)
 }
 
-/// If anything has gone wrong, has the canary settle it, and reports the verdict.
+/// After any failure or corruption, runs the engine's health check and reports its verdict.
 fn settle_health(engine: &mut Engine<impl Model>) -> Status {
     let stats = engine.stats();
     if *engine.health() == Health::Healthy && stats.failed_requests + stats.corrupted_requests == 0 {

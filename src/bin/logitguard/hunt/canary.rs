@@ -58,7 +58,7 @@ impl<'a> Prober<'a> {
         let reply = self.client.chat(&self.args.canary_prompt, body).await;
         let (verdict, reason) = classify::canary(&reply, &self.args.canary_expect, self.was_right);
         self.was_right |= verdict == Verdict::Healthy;
-        // A reasoning model needs room to reach its answer, and a stuck server should not be given it.
+        // A reasoning model needs more tokens to reach its answer. A server that babbles gets no more.
         if verdict == Verdict::Inconclusive && reply.as_ref().is_ok_and(|answer| answer.cut_short) {
             self.max_tokens = (self.max_tokens * 4).min(LAST_MAX_TOKENS);
         }

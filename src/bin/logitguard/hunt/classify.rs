@@ -8,7 +8,7 @@ use super::reply::{Answer, Problem, Reply};
 
 /// Shorter texts, such as `11` or `...`, are mostly one character by chance.
 const MIN_CHARS: usize = 8;
-/// Long enough for all but the rarest single tokens.
+/// The longest repeating unit that is looked for. Nearly every token is shorter.
 const MAX_UNIT_CHARS: usize = 32;
 const MIN_REPEATS: usize = 4;
 

@@ -29,7 +29,7 @@ impl Endpoint {
         self.0.clone()
     }
 
-    /// Whether this is the local machine, which a proxy would take for its own.
+    /// Whether this is the local machine, which must bypass any proxy: there, `localhost` is the proxy.
     pub fn is_local(&self) -> bool {
         let host = self.0.host_str().unwrap_or_default().trim_matches(['[', ']']).trim_end_matches('.');
         match host.parse::<IpAddr>() {

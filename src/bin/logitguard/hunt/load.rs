@@ -1,4 +1,5 @@
-//! The workers that keep the server busy. What they see can call for a canary, but never trips.
+//! The workers that keep the server busy. A suspicious reply brings the next canary forward, but only a
+//! canary can trip the hunt.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -35,7 +36,7 @@ pub struct Tally {
     suspects: VecDeque<Suspect>,
 }
 
-/// A request whose reply called for a canary. It is over by the trip, so it is not among those in flight.
+/// A request with a suspicious reply. It is kept because it has left `in_flight` by the time a canary trips.
 #[derive(Clone, Serialize)]
 struct Suspect {
     #[serde(flatten)]
@@ -89,7 +90,7 @@ impl Load {
         self.in_flight.lock().iter().map(describe).collect()
     }
 
-    /// Resolves once a reply has called for a canary. Many such replies make one call.
+    /// Resolves once a reply is suspicious, or finds the server down. Several in a row wake it only once.
     pub async fn suspicion(&self) {
         self.suspicion.notified().await;
     }
@@ -130,7 +131,7 @@ impl Load {
             let mut extended = plain.clone();
             extended["ignore_eos"] = json!(true);
             match self.client.chat(&request.prompt, extended).await {
-                // Not every server names the field that it refuses, so the test is to go without.
+                // Not every server names the field that it refuses, so try again without `ignore_eos`.
                 Err(Failed { status: Some(400 | 422), problem: Problem::Rejected, .. }) => {}
                 reply => return reply,
             }
@@ -159,7 +160,7 @@ impl Load {
                 tally.corruption_errors += u64::from(corrupt);
                 tally.last_error = Some(excerpt(&failed.message));
                 if failed.problem == Problem::Down {
-                    // A quick restart would fit between two canaries.
+                    // Ask for a canary now, or a quick restart could go unseen between two of them.
                     self.suspicion.notify_one();
                 }
                 corrupt.then_some(failed.message.as_str())

@@ -1,4 +1,8 @@
-//! `hunt`: ragged load on any OpenAI-compatible server, and a canary that tells when it has gone wrong.
+//! `hunt`: looks for silent corruption in any OpenAI-compatible server.
+//!
+//! Workers keep the server busy with requests of uneven lengths: the *load*. Beside them goes a *canary*,
+//! a question with a known answer. The hunt *trips* when a canary's answer is degenerate: it stops the
+//! load, and asks again to see whether the damage persists.
 
 mod args;
 mod canary;
@@ -32,7 +36,7 @@ pub fn is_named() -> bool {
         .is_some_and(|arg| arg == "hunt")
 }
 
-/// Ends a run whose command line does not parse, leaving no earlier report to be taken for its own.
+/// Ends a run whose command line does not parse, and overwrites the report of any earlier run.
 pub fn refuse(error: &clap::Error) -> ExitCode {
     let _ = error.print();
     let report = Report { reason: format!("bad usage: {}", error.kind()), ..Report::default() };

@@ -35,7 +35,7 @@ pub enum Problem {
     Rejected,
     /// No connection, or one that broke.
     Unreachable,
-    /// Nothing listens. Overload does not do that, but a crash does.
+    /// The connection was refused, which points to a crash and not to overload.
     Down,
 }
 

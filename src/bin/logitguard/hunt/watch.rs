@@ -17,6 +17,7 @@ use super::reply::Problem;
 use super::report::{Outcome, Report};
 use crate::stderr::note;
 
+/// Canaries that follow a trip. The damage is persistent if `PERSISTENT_AT` of them are degenerate too.
 const CONFIRMATIONS: usize = 3;
 const PERSISTENT_AT: usize = 2;
 /// Canaries in a row that are rejected or find no server, after which waiting is of no use.
@@ -116,7 +117,7 @@ impl<'a> Watch<'a> {
         Ok(())
     }
 
-    /// Covers what the load did since the canary before, and shows that the server is still there.
+    /// One more canary after the load, to catch late damage and to show that the server is still up.
     async fn last_canary(&mut self) -> Result<Canary, Stop> {
         let mut last = self.probe().await?;
         for _ in 1..LAST_CANARY_TRIES {
@@ -129,7 +130,7 @@ impl<'a> Watch<'a> {
         Ok(last)
     }
 
-    /// Sends a canary that may trip.
+    /// Sends a canary, and trips the hunt if its answer is degenerate.
     async fn probe(&mut self) -> Result<Canary, Stop> {
         let canary = self.ask().await;
         if canary.verdict != Verdict::Degenerate {

@@ -45,7 +45,7 @@ struct StoredRow {
     row: usize,
 }
 
-/// Cases of one shape can share a sampler, and a step.
+/// What cases must have in common to share a sampler, and so to be sampled in one step.
 #[derive(PartialEq, Eq, Hash)]
 pub struct Shape {
     pub dtype: Dtype,
@@ -147,7 +147,7 @@ impl CaseReader {
         if place.row >= rows {
             return Err(format!("row {} is past the tensor's {rows} rows", place.row).into());
         }
-        // Each case in a window holds its own copy of the row.
+        // Hundreds of cases are held at once, each with a copy of its row, so the size needs a bound.
         if width > MAX_VOCAB_SIZE {
             return Err(format!("a row has {width} logits, expected at most {MAX_VOCAB_SIZE}").into());
         }

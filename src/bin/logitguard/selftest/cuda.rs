@@ -92,7 +92,7 @@ fn graph(subject: &Subject) -> Checked {
     Ok(rows)
 }
 
-/// A race may lose only now and then, so the same work is done many times over.
+/// A data race may show only now and then, so the same work is done many times over.
 fn repeated(subject: &Subject) -> Checked {
     let (width, batch, runs) = subject.size((9001, 3, 2), (50_257, 119, 200));
     let shape = Shape { width, dtype: Dtype::Bf16, batch, steps: 1 };

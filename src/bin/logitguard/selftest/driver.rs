@@ -1,9 +1,9 @@
-//! What an engine brings to the library, and the checks must bring themselves: memory and graphs.
+//! A stream, device memory and CUDA graphs. An engine normally supplies these; here the checks do.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, DriverError, result, sys};
+use cudarc::driver::{CudaContext, CudaGraph, CudaStream, DriverError, result, sys};
 use logitguard::cuda::{DeviceSlice, Stream};
 use logitguard::half::{bf16, f16};
 use logitguard::{Dtype, Logits};
@@ -20,16 +20,17 @@ pub fn multiprocessors() -> Result<usize, DriverError> {
 /// A stream on device 0, whose context is current on this thread.
 pub struct Device {
     pub stream: Stream,
-    _context: Arc<CudaContext>,
+    owner: Arc<CudaStream>,
 }
 
 impl Device {
+    /// As [`multiprocessors`], only after [`Stream::new`] has succeeded.
     pub fn open() -> Checked<Self> {
-        Ok(Self { stream: Stream::new(0)?, _context: CudaContext::new(0)? })
-    }
-
-    fn handle(&self) -> sys::CUstream {
-        self.stream.as_raw().cast()
+        let owner = CudaContext::new(0)?.new_stream()?;
+        std::mem::forget(Arc::clone(&owner));
+        // SAFETY: the forgotten reference keeps the stream and its context alive until the process ends.
+        let stream = unsafe { Stream::from_raw(owner.context().cu_ctx().cast(), owner.cu_stream().cast()) }?;
+        Ok(Self { stream, owner })
     }
 
     /// A copy that starts `offset` bytes into its allocation and ends with it, so that a memory
@@ -44,20 +45,14 @@ impl Device {
     }
 
     /// Captures what `queue` puts on the stream.
-    pub fn capture(&self, queue: impl FnOnce() -> Checked<()>) -> Checked<Graph<'_>> {
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        // SAFETY: the stream is alive.
-        unsafe { result::stream::begin_capture(self.handle(), mode) }?;
+    pub fn capture(&self, queue: impl FnOnce() -> Checked<()>) -> Checked<CudaGraph> {
+        self.owner.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
         let queued = queue();
-        let mut executable = std::ptr::null_mut();
-        // SAFETY: the stream is alive, and an executable graph does not need the one it was made from.
-        unsafe {
-            let graph = result::stream::end_capture(self.handle())?;
-            let instantiated = sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0).result();
-            result::graph::destroy(graph).and(instantiated)?;
-        }
-        let graph = Graph { device: self, executable };
-        queued.map(|()| graph)
+        // cudarc 0.19.3 cannot say "no flags". This one has no effect, as the graph allocates nothing.
+        let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+        let graph = self.owner.end_capture(flags)?;
+        queued?;
+        Ok(graph.ok_or("the capture gave no graph")?)
     }
 }
 
@@ -73,7 +68,7 @@ impl Buffer<'_> {
     pub fn write(&self, bytes: &[u8]) -> Checked<()> {
         assert_eq!(bytes.len(), self.size);
         // SAFETY: the sizes agree, and pageable memory is read before the call returns.
-        Ok(unsafe { result::memcpy_htod_async(self.address, bytes, self.device.handle()) }?)
+        Ok(unsafe { result::memcpy_htod_async(self.address, bytes, self.device.owner.cu_stream()) }?)
     }
 
     pub fn slice<T>(&self) -> DeviceSlice<'_, T> {
@@ -102,25 +97,5 @@ impl Drop for Buffer<'_> {
         let _ = self.device.stream.synchronize();
         // SAFETY: the memory is ours, and no queued work is left to use it.
         let _ = unsafe { result::free_sync(self.allocation) };
-    }
-}
-
-pub struct Graph<'a> {
-    device: &'a Device,
-    executable: sys::CUgraphExec,
-}
-
-impl Graph<'_> {
-    /// What the captured work uses must still be alive.
-    pub fn launch(&self) -> Checked<()> {
-        // SAFETY: the graph and the stream are alive, and the one caller holds the sampler and the logits.
-        Ok(unsafe { result::graph::launch(self.executable, self.device.handle()) }?)
-    }
-}
-
-impl Drop for Graph<'_> {
-    fn drop(&mut self) {
-        // SAFETY: the graph is ours; the driver lets a launch in flight finish.
-        let _ = unsafe { result::graph::exec_destroy(self.executable) };
     }
 }

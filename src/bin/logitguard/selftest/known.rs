@@ -14,7 +14,7 @@ type Entries = &'static [(usize, f32)];
 
 pub fn answers(subject: &Subject) -> Checked {
     // Philox4x32-10's published answer for a zero key and counter begins 6627e8d5 e169c58d. So seed 0
-    // draws at 0xe169.. / 2^64, or 0.88, of the total weight.
+    // draws at 0xe169.. / 2^64, or 0.88, of the total weight: among 0x1000 equal tokens, token 0xe16.
     let (drawn, greedy) = (SamplingParams::new().with_seed(0), SamplingParams::greedy().with_seed(0));
     let two: Entries = &[(7, 3.0), (9, 2.0)];
     let cases: [(&str, SamplingParams, Entries, Result<TokenId, Fault>); 13] = [

@@ -1,4 +1,4 @@
-//! `selftest`: holds a backend to pinned answers and to `reference`, on this machine's hardware.
+//! `selftest`: compares a backend with known answers and with the `reference` backend, on this machine.
 
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -29,7 +29,7 @@ pub struct Args {
     quick: bool,
 }
 
-/// The rows that a check gave the backend, or the first thing that went wrong.
+/// How many rows a check gave the backend, or the first thing that went wrong.
 type Checked<T = usize> = Result<T, Box<dyn std::error::Error>>;
 type Check = (&'static str, fn(&Subject) -> Checked);
 
@@ -94,7 +94,7 @@ pub fn run(args: &Args) -> Exit {
 fn open(backend: Backend) -> Result<(String, usize, &'static [Check]), Failure> {
     #[cfg(feature = "cuda")]
     if backend == Backend::Cuda {
-        // No sampler is built here: one that fails its own check is a failure, not an absence.
+        // No sampler is built yet: if its start-up check fails, that is a failed test, not a missing device.
         let name = logitguard::cuda::Stream::new(0)?.device_name()?;
         let multiprocessors = driver::multiprocessors().map_err(|error| Failure::Input(error.to_string()))?;
         return Ok((name, multiprocessors, cuda::CHECKS));

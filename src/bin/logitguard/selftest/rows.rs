@@ -9,13 +9,14 @@ pub const DTYPES: [Dtype; 3] = [Dtype::F32, Dtype::Bf16, Dtype::F16];
 
 #[derive(Clone, Copy, Debug)]
 pub enum Kind {
-    /// A bell, and a few likely tokens far above it. Some have low ids, which parameters can name.
+    /// A bell curve, and a few likely tokens far above it. Some have ids below 16, which the tests' biases,
+    /// penalties and bad words aim at.
     Realistic,
     Constant,
     Ascending,
     Descending,
     TenValued,
-    /// With one far outlier.
+    /// Nearly equal values, and one far outlier.
     NarrowBand,
     /// Zeros of both signs, denormals, the largest floats and -inf.
     Extreme,
@@ -67,7 +68,7 @@ pub fn won_by(token: Option<TokenId>, width: usize) -> Vec<f32> {
     row
 }
 
-/// Rows with NaN between them, so that reading the padding shows, and nothing after the last.
+/// Rows of logits. The padding between them is NaN, so that a backend which reads it is caught.
 pub struct Matrix {
     pub bytes: Vec<u8>,
     pub dtype: Dtype,

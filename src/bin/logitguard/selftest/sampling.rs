@@ -1,4 +1,4 @@
-//! Steps on generated rows, each held to `reference`.
+//! Steps on generated rows, each compared with the `reference` backend.
 
 use logitguard::{Dtype, LogprobsMode, NanPolicy, SamplerConfig, SamplingParams, TokenId};
 
@@ -7,7 +7,7 @@ use super::scenario::{Inputs, Scenario};
 use super::{Checked, Subject};
 use crate::splitmix::Rng;
 
-/// The parameter sets that [`params`] has.
+/// How many sets of parameters [`params`] has.
 const VARIANTS: usize = 17;
 
 /// Between them the variants take every parameter but the stop rules, and every path of a backend.
@@ -72,7 +72,7 @@ impl Shape {
     }
 }
 
-/// The widths pass the 8,192 candidates that a kernel has room for.
+/// The rows are wider than a kernel's buffer of 8,192 candidates, so that it can overflow.
 pub fn kinds_of_row(subject: &Subject) -> Checked {
     let (width, batch) = subject.size((9001, Kind::CLEAN.len()), (50_257, Kind::CLEAN.len() * VARIANTS));
     let check = |(index, dtype)| {
@@ -85,7 +85,7 @@ pub fn vocabulary_sizes(subject: &Subject) -> Checked {
     let full = [1, 2, 31, 63, 64, 65, 1023, 8191, 8192, 8193, 32_000, 128_256, 151_936, 262_143, 262_144];
     let mut rows = 0;
     for (index, &width) in subject.size(&[1, 2, 65, 32_001][..], &full).iter().enumerate() {
-        // A lone row is split among more blocks than one of a batch.
+        // A GPU splits a lone row among more thread blocks than a row of a batch, so both are tried.
         for (turn, &batch) in subject.size(&[1][..], &[1, 1, 1, VARIANTS]).iter().enumerate() {
             let shape = Shape { width, dtype: DTYPES[(index + turn) % 3], batch, steps: 1 };
             rows += shape.scenario(&Kind::CLEAN, if turn == 0 { 0 } else { index + turn }).check(subject)?;
@@ -141,8 +141,9 @@ pub fn drafts(subject: &Subject) -> Checked {
     speculative(Shape { width, dtype: Dtype::F16, batch, steps })?.check(subject)
 }
 
-/// Each step gives each request three rows, of which one, two or three are accepted, and has an idle
-/// row. The drafts are what `reference` samples without any. Its masks forbid a few tokens.
+/// A scenario of speculative decoding. In each step a request has two drafts, and so three rows, and one
+/// row belongs to no request. The drafts are the tokens that `reference` samples without drafts, with the
+/// first, the second or neither made wrong. Grammar masks forbid a few tokens.
 pub fn speculative(shape: Shape) -> Checked<Scenario> {
     let mut scenario = Shape { steps: 0, ..shape }.scenario(&[], 0);
     let rng = &mut Rng(2);

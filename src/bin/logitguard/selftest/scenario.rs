@@ -1,4 +1,4 @@
-//! Requests and steps that are fixed in advance, so that any backend can play them in any way.
+//! Requests and steps that are fixed in advance, so that every backend can be given the same work.
 
 use std::collections::VecDeque;
 
@@ -37,7 +37,7 @@ impl Inputs {
     }
 }
 
-/// All that a sampler said.
+/// Everything that a sampler returned for a scenario.
 pub struct Transcript {
     /// By step.
     pub outcomes: Vec<Vec<Outcome>>,
@@ -100,7 +100,7 @@ impl Scenario {
         self.play_on(Backend::Reference, 1)
     }
 
-    /// Holds the subject to `reference`.
+    /// Compares the backend under test with `reference`.
     pub fn check(&self, subject: &Subject) -> Checked {
         self.compare(&self.expected()?, &self.play_on(subject.backend, 1)?)
     }

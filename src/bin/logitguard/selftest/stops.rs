@@ -56,7 +56,7 @@ fn cases() -> Vec<Case> {
 }
 
 pub fn rules(subject: &Subject) -> Checked {
-    // The rows that a request has in a step, and how many of them its drafts let through.
+    // The rows that a request has in a step, and how many of them yield a token before a draft is wrong.
     let paces = [(3, 2), (1, 1), (3, 3), (3, 1)];
     let (cases, mut rows) = (cases(), 0);
     for &(span, accepted) in &paces[..subject.size(1, paces.len())] {

@@ -1,4 +1,4 @@
-//! Top-k and NaN counts on generated rows, each held to `reference`.
+//! Top-k and NaN counts on generated rows, each compared with the `reference` backend.
 
 use logitguard::topk::{Order, Selection, Ties, TopK, TopKParams};
 use logitguard::{Backend, Dtype};
@@ -14,7 +14,7 @@ fn matrix(rows: usize, width: usize, dtype: Dtype) -> Matrix {
     Matrix::new(&kinds.take(rows).map(|kind| kind.row(width, rng)).collect::<Vec<_>>(), dtype, width % 4)
 }
 
-/// Some are negative, and some past the width.
+/// A length for each row. Some are negative, and some past the width.
 fn lengths(matrix: &Matrix) -> Vec<i32> {
     let rng = &mut Rng(3);
     let length = |row| if row % 5 == 4 { -1 } else { rng.below(matrix.width * 5 / 4 + 2) as i32 };
