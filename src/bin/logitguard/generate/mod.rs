@@ -13,10 +13,10 @@ use logitguard::health::Health;
 use logitguard::model::Model;
 use logitguard::{SamplerConfig, SamplingParams, Stats, limits};
 
-use crate::failure::{Failure, Status};
+use crate::failure::{Exit, Failure, Status};
 use crate::jsonl::{Lines, Object};
 use crate::setup::EngineArgs;
-use crate::{Exit, note};
+use crate::stderr::note;
 use params::Params;
 
 #[derive(clap::Args)]
@@ -103,7 +103,7 @@ fn stream(args: &Args, prompt: &str, params: Object) -> Exit {
     Ok(status)
 }
 
-/// If anything has gone wrong, has the canary settle it, and reports the verdict.
+/// After any failure or corruption, runs the engine's health check and reports its verdict.
 fn settle_health(engine: &mut Engine<impl Model>) -> Status {
     let stats = engine.stats();
     if *engine.health() == Health::Healthy && stats.failed_requests + stats.corrupted_requests == 0 {

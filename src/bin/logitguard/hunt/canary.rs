@@ -6,11 +6,11 @@ use std::time::Instant;
 use serde::Serialize;
 use serde_json::json;
 
-use super::Args;
+use super::args::Args;
 use super::classify::{self, Verdict};
 use super::client::Client;
+use super::clock::seconds;
 use super::reply::{Problem, excerpt};
-use super::report::seconds;
 
 const FIRST_MAX_TOKENS: u32 = 32;
 const LAST_MAX_TOKENS: u32 = 2048;
@@ -58,7 +58,7 @@ impl<'a> Prober<'a> {
         let reply = self.client.chat(&self.args.canary_prompt, body).await;
         let (verdict, reason) = classify::canary(&reply, &self.args.canary_expect, self.was_right);
         self.was_right |= verdict == Verdict::Healthy;
-        // A reasoning model needs room to reach its answer, and a stuck server should not be given it.
+        // A reasoning model needs more tokens to reach its answer. A server that babbles gets no more.
         if verdict == Verdict::Inconclusive && reply.as_ref().is_ok_and(|answer| answer.cut_short) {
             self.max_tokens = (self.max_tokens * 4).min(LAST_MAX_TOKENS);
         }

@@ -1,4 +1,5 @@
-//! The workers that keep the server busy. What they see can call for a canary, but never trips.
+//! The workers that keep the server busy. A suspicious reply brings the next canary forward, but only a
+//! canary can trip the hunt.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -12,9 +13,10 @@ use tokio::task::JoinSet;
 
 use super::classify::is_suspicious;
 use super::client::Client;
+use super::clock::seconds;
 use super::reply::{Failed, Problem, Reply, excerpt};
-use super::report::seconds;
 use super::workload::Request;
+use crate::stderr::note;
 
 const TEMPERATURE: f64 = 0.8;
 /// Keeps a worker from spinning on a server that fails at once.
@@ -34,7 +36,7 @@ pub struct Tally {
     suspects: VecDeque<Suspect>,
 }
 
-/// A request whose reply called for a canary. It is over by the trip, so it is not among those in flight.
+/// A request with a suspicious reply. It is kept because it has left `in_flight` by the time a canary trips.
 #[derive(Clone, Serialize)]
 struct Suspect {
     #[serde(flatten)]
@@ -88,7 +90,7 @@ impl Load {
         self.in_flight.lock().iter().map(describe).collect()
     }
 
-    /// Resolves once a reply has called for a canary. Many such replies make one call.
+    /// Resolves once a reply is suspicious, or finds the server down. Several in a row wake it only once.
     pub async fn suspicion(&self) {
         self.suspicion.notified().await;
     }
@@ -129,14 +131,14 @@ impl Load {
             let mut extended = plain.clone();
             extended["ignore_eos"] = json!(true);
             match self.client.chat(&request.prompt, extended).await {
-                // Not every server names the field that it refuses, so the test is to go without.
+                // Not every server names the field that it refuses, so try again without `ignore_eos`.
                 Err(Failed { status: Some(400 | 422), problem: Problem::Rejected, .. }) => {}
                 reply => return reply,
             }
         }
         let reply = self.client.chat(&request.prompt, plain).await;
         if reply.is_ok() && !std::mem::replace(&mut self.tally.lock().ignore_eos_rejected, true) {
-            crate::note("warning: the server rejects ignore_eos; the load goes on without it");
+            note("warning: the server rejects ignore_eos; the load goes on without it");
         }
         reply
     }
@@ -158,7 +160,7 @@ impl Load {
                 tally.corruption_errors += u64::from(corrupt);
                 tally.last_error = Some(excerpt(&failed.message));
                 if failed.problem == Problem::Down {
-                    // A quick restart would fit between two canaries.
+                    // Ask for a canary now, or a quick restart could go unseen between two of them.
                     self.suspicion.notify_one();
                 }
                 corrupt.then_some(failed.message.as_str())

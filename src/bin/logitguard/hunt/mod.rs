@@ -1,9 +1,14 @@
-//! `hunt`: ragged load on any OpenAI-compatible server, and a canary that tells when it has gone wrong.
+//! `hunt`: looks for silent corruption in any OpenAI-compatible server.
+//!
+//! Workers keep the server busy with requests of uneven lengths: the *load*. Beside them goes a *canary*,
+//! a question with a known answer. The hunt *trips* when a canary's answer is degenerate: it stops the
+//! load, and asks again to see whether the damage persists.
 
 mod args;
 mod canary;
 mod classify;
 mod client;
+mod clock;
 mod endpoint;
 mod load;
 mod reply;
@@ -20,7 +25,8 @@ use endpoint::Endpoint;
 use report::{Outcome, Report};
 use watch::Watch;
 
-use crate::note;
+use crate::signals::termination;
+use crate::stderr::note;
 
 /// Whether a command line that does not parse was meant for `hunt`.
 pub fn is_named() -> bool {
@@ -30,7 +36,7 @@ pub fn is_named() -> bool {
         .is_some_and(|arg| arg == "hunt")
 }
 
-/// Ends a run whose command line does not parse, leaving no earlier report to be taken for its own.
+/// Ends a run whose command line does not parse, and overwrites the report of any earlier run.
 pub fn refuse(error: &clap::Error) -> ExitCode {
     let _ = error.print();
     let report = Report { reason: format!("bad usage: {}", error.kind()), ..Report::default() };
@@ -66,7 +72,7 @@ fn hunt(args: &Args, report: &mut Report) -> Result<(), String> {
         .build()
         .map_err(|error| format!("cannot start: {error}"))?;
     let result = runtime.block_on(async {
-        let interrupted = interruption().map_err(|error| format!("cannot watch for signals: {error}"))?;
+        let interrupted = termination().map_err(|error| format!("cannot watch for signals: {error}"))?;
         let client = Client::new(endpoint, args)?;
         note(format_args!(
             "hunting at {} with {} workers for {:?}, seed {}",
@@ -78,25 +84,4 @@ fn hunt(args: &Args, report: &mut Report) -> Result<(), String> {
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     result
-}
-
-/// Resolves on Ctrl-C or SIGTERM. The handlers are in place when this returns.
-#[cfg(unix)]
-fn interruption() -> std::io::Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
-}
-
-#[cfg(windows)]
-fn interruption() -> std::io::Result<impl Future<Output = ()>> {
-    let mut interrupt = tokio::signal::windows::ctrl_c()?;
-    Ok(async move {
-        interrupt.recv().await;
-    })
 }

@@ -7,15 +7,17 @@ use std::time::{Duration, Instant};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, sleep_until};
 
-use super::Args;
+use super::args::Args;
 use super::canary::{Canary, Prober};
 use super::classify::Verdict;
 use super::client::Client;
+use super::clock::{clock, seconds};
 use super::load::Load;
 use super::reply::Problem;
-use super::report::{Outcome, Report, seconds};
-use crate::note;
+use super::report::{Outcome, Report};
+use crate::stderr::note;
 
+/// Canaries that follow a trip. The damage is persistent if `PERSISTENT_AT` of them are degenerate too.
 const CONFIRMATIONS: usize = 3;
 const PERSISTENT_AT: usize = 2;
 /// Canaries in a row that are rejected or find no server, after which waiting is of no use.
@@ -115,7 +117,7 @@ impl<'a> Watch<'a> {
         Ok(())
     }
 
-    /// Covers what the load did since the canary before, and shows that the server is still there.
+    /// One more canary after the load, to catch late damage and to show that the server is still up.
     async fn last_canary(&mut self) -> Result<Canary, Stop> {
         let mut last = self.probe().await?;
         for _ in 1..LAST_CANARY_TRIES {
@@ -128,7 +130,7 @@ impl<'a> Watch<'a> {
         Ok(last)
     }
 
-    /// Sends a canary that may trip.
+    /// Sends a canary, and trips the hunt if its answer is degenerate.
     async fn probe(&mut self) -> Result<Canary, Stop> {
         let canary = self.ask().await;
         if canary.verdict != Verdict::Degenerate {
@@ -230,8 +232,4 @@ async fn show_progress(load: Arc<Load>, started: Instant, duration: Duration) ->
             tally.failed
         ));
     }
-}
-
-fn clock(duration: Duration) -> String {
-    format!("{:02}:{:02}", duration.as_secs() / 60, duration.as_secs() % 60)
 }

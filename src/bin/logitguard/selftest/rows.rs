@@ -3,37 +3,20 @@
 use logitguard::half::{bf16, f16};
 use logitguard::{Dtype, Logits, TokenId};
 
+use crate::splitmix::Rng;
+
 pub const DTYPES: [Dtype; 3] = [Dtype::F32, Dtype::Bf16, Dtype::F16];
-
-/// SplitMix64, which owes nothing to the sampler's own generator.
-pub struct Rng(pub u64);
-
-impl Rng {
-    pub fn word(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9E37_79B9_7F4A_7C15);
-        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
-        mixed ^ mixed >> 31
-    }
-
-    pub fn below(&mut self, end: usize) -> usize {
-        (self.word() % end as u64) as usize
-    }
-
-    fn unit(&mut self) -> f32 {
-        (self.word() >> 40) as f32 / (1 << 24) as f32
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 pub enum Kind {
-    /// A bell, and a few likely tokens far above it. Some have low ids, which parameters can name.
+    /// A bell curve, and a few likely tokens far above it. Some have ids below 16, which the tests' biases,
+    /// penalties and bad words aim at.
     Realistic,
     Constant,
     Ascending,
     Descending,
     TenValued,
-    /// With one far outlier.
+    /// Nearly equal values, and one far outlier.
     NarrowBand,
     /// Zeros of both signs, denormals, the largest floats and -inf.
     Extreme,
@@ -85,7 +68,7 @@ pub fn won_by(token: Option<TokenId>, width: usize) -> Vec<f32> {
     row
 }
 
-/// Rows with NaN between them, so that reading the padding shows, and nothing after the last.
+/// Rows of logits. The padding between them is NaN, so that a backend which reads it is caught.
 pub struct Matrix {
     pub bytes: Vec<u8>,
     pub dtype: Dtype,
