@@ -1,4 +1,4 @@
-// The order of values: the device's copy of src/arith/key.rs, packed into 52 bits.
+// The order of values: the device's copy of src/base/arith/key.rs, packed into 52 bits.
 #pragma once
 
 #include "block.cuh"

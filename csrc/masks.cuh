@@ -1,4 +1,4 @@
-// Which tokens a row may yield: the device's copy of src/request/masks.rs.
+// Which tokens a row may yield: the device's copy of src/rules/masks.rs.
 #pragma once
 
 #include "request.cuh"

@@ -1,5 +1,5 @@
 // Bias and penalties, over the few tokens that they touch: the device's copy of
-// src/request/penalties.rs.
+// src/rules/penalties.rs.
 #pragma once
 
 #include "arith.cuh"

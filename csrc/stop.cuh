@@ -1,4 +1,4 @@
-// The token-level stop rules: the device's copy of src/request/stop.rs.
+// The token-level stop rules: the device's copy of src/rules/stop_rules.rs.
 //
 // Threads try the rules side by side. The LOGITGUARD_END codes rise with precedence, so the greatest
 // match wins.

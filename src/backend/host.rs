@@ -116,10 +116,11 @@ impl Worker {
             if request.state.end.is_some() {
                 break;
             }
+            let allowed = request.allowed.as_deref();
             let input = RowInput {
                 row: logits.row(row, config.vocab_size()),
                 nan_policy: config.nan_policy(),
-                masks: request.masks(step.mask(row), config, &mut self.banned),
+                masks: Masks::new(&request.state, allowed, step.mask(row), config, &mut self.banned),
                 penalties: request.penalties.as_ref(),
                 filter: request.filter,
                 random: request.random_word(),

@@ -1,7 +1,7 @@
 //! Which tokens a row may yield: the grammar, `allowed_token_ids`, `bad_words` and `min_tokens`.
 
 use super::config::SamplerConfig;
-use super::request::Request;
+use super::state::RequestState;
 use crate::base::TokenId;
 
 /// Tokens in one word of a bit set. Backends also work on rows in groups of this size.
@@ -44,15 +44,16 @@ pub(crate) struct Masks<'a> {
     pub banned: &'a [TokenId],
 }
 
-impl Request {
-    /// The masks for the next token. `banned` is scratch space.
-    pub fn masks<'a>(
-        &'a self,
+impl<'a> Masks<'a> {
+    /// The masks for a request's next token. `banned` is scratch space.
+    pub fn new(
+        state: &RequestState,
+        allowed: Option<&'a [u64]>,
         grammar: Option<&'a [u64]>,
         config: &SamplerConfig,
         banned: &'a mut Vec<TokenId>,
-    ) -> Masks<'a> {
-        let (params, output) = (&self.state.params, self.state.output());
+    ) -> Self {
+        let (params, output) = (&state.params, state.output());
         banned.clear();
         if output.len() < params.min_tokens() {
             banned.extend(config.eos_token_ids().iter().chain(params.stop_token_ids()));
@@ -65,7 +66,7 @@ impl Request {
                 banned.push(last);
             }
         }
-        Masks { grammar, allowed: self.allowed.as_deref(), banned }
+        Self { grammar, allowed, banned }
     }
 }
 

@@ -18,7 +18,6 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use failure::{Exit, Failure};
-use stderr::note;
 
 /// A fast, deterministic LLM sampler that never hands out a silent wrong token.
 #[derive(Parser)]

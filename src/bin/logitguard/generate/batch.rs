@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::params::Params;
-use crate::failure::{LineError, Status};
+use crate::failure::{Exit, LineError, Status};
 use crate::jsonl::{self, Object};
 use crate::setup::Loaded;
-use crate::{Exit, note};
+use crate::stderr::note;
 
 #[derive(Deserialize)]
 struct InputLine {
