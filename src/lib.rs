@@ -32,34 +32,26 @@
 // Labels each item with the features that it needs. docs.rs sets this cfg.
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-// The layers, lowest first. Each imports only from those before it; see docs/architecture.md.
+// Each folder is a layer; docs/architecture.md gives their order. This one is first for its macros.
 #[macro_use]
 mod base;
 
-mod rules;
-
-#[cfg(feature = "cuda")]
-pub mod cuda;
-
-mod logits;
-
 mod backend;
-
-mod sampling;
-
-mod running;
-
-mod generating;
-
 #[cfg(feature = "baseline")]
 pub mod baseline;
+#[cfg(feature = "cuda")]
+pub mod cuda;
+mod generating;
+mod logits;
 #[cfg(feature = "models")]
 pub mod models;
-#[cfg(feature = "wire")]
-pub mod wire;
-
+mod rules;
+mod running;
+mod sampling;
 #[cfg(feature = "serve")]
 pub mod serve;
+#[cfg(feature = "wire")]
+pub mod wire;
 
 // The public paths do not follow the folders, so that the folders are free to change.
 pub use backend::{Backend, counters, incident::Incident, logprobs::Logprobs};

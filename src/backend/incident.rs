@@ -34,28 +34,19 @@ impl Incident {
         Some(Box::new(Self { fault, logits, grammar_mask, state, config: config.clone() }))
     }
 
-    /// The fault.
-    pub fn fault(&self) -> Fault {
-        self.fault
-    }
-
-    /// The row within the vocabulary, widened exactly.
-    pub fn logits(&self) -> &[f32] {
-        &self.logits
+    getters! {
+        /// The fault.
+        fault: Fault;
+        /// The row within the vocabulary, widened exactly.
+        ref logits: &[f32];
+        /// The request, with the history that it had just before the row.
+        ref state: &RequestState;
+        /// The settings of the sampler.
+        ref config: &SamplerConfig;
     }
 
     /// The row's grammar mask, if it had one.
     pub fn grammar_mask(&self) -> Option<&[u32]> {
         self.grammar_mask.as_deref()
-    }
-
-    /// The request, with the history that it had just before the row.
-    pub fn state(&self) -> &RequestState {
-        &self.state
-    }
-
-    /// The settings of the sampler.
-    pub fn config(&self) -> &SamplerConfig {
-        &self.config
     }
 }

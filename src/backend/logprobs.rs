@@ -11,19 +11,13 @@ pub struct Logprobs {
 }
 
 impl Logprobs {
-    /// The logprob of the sampled or scored token. It is always finite.
-    pub fn logprob(&self) -> f32 {
-        self.logprob
-    }
-
-    /// The rank of the sampled token; the best has rank 1.
-    pub fn rank(&self) -> usize {
-        self.rank
-    }
-
-    /// Up to `logprobs` of the best tokens, in rank order. Tokens of probability zero (-inf, or
-    /// dropped by a filter in processed mode) are left out.
-    pub fn top(&self) -> &[(TokenId, f32)] {
-        &self.top
+    getters! {
+        /// The logprob of the sampled or scored token. It is always finite.
+        logprob: f32;
+        /// The rank of the sampled token; the best has rank 1.
+        rank: usize;
+        /// Up to `logprobs` of the best tokens, in rank order. Tokens of probability zero (-inf, or
+        /// dropped by a filter in processed mode) are left out.
+        ref top: &[(TokenId, f32)];
     }
 }

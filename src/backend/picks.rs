@@ -106,19 +106,13 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// The indices. A row with fewer than `k` values that are not NaN is padded with -1.
-    pub fn indices(&self) -> &[i32] {
-        &self.indices
-    }
-
-    /// The values, widened exactly and padded with -inf; none unless they were asked for.
-    pub fn values(&self) -> &[f32] {
-        &self.values
-    }
-
-    /// For each row, the NaN values within its length.
-    pub fn nan_counts(&self) -> &[u32] {
-        &self.nan_counts
+    getters! {
+        /// The indices. A row with fewer than `k` values that are not NaN is padded with -1.
+        ref indices: &[i32];
+        /// The values, widened exactly and padded with -inf; none unless they were asked for.
+        ref values: &[f32];
+        /// For each row, the NaN values within its length.
+        ref nan_counts: &[u32];
     }
 
     /// Makes room for `rows` rows, all padding. Without `params`, only for their NaN counts.

@@ -128,14 +128,9 @@ pub(crate) fn check_ids<'a>(
     ids: impl IntoIterator<Item = &'a TokenId>,
     vocab_size: usize,
 ) -> Result<()> {
-    match ids.into_iter().find(|&&id| id as usize >= vocab_size) {
-        None => Ok(()),
-        Some(id) => Err(Error::invalid(
-            field,
-            format_args!("token id {id}"),
-            format_args!("an id below the vocabulary size {vocab_size}"),
-        )),
-    }
+    let Some(id) = ids.into_iter().find(|&&id| id as usize >= vocab_size) else { return Ok(()) };
+    let expected = format_args!("an id below the vocabulary size {vocab_size}");
+    Err(Error::invalid(field, format_args!("token id {id}"), expected))
 }
 
 /// Runs code that the user supplied, and turns a panic in it into an error.

@@ -10,14 +10,11 @@ pub struct EntryId {
 }
 
 impl EntryId {
-    /// The name of the prompt.
-    pub fn prompt_id(&self) -> &str {
-        &self.prompt_id
-    }
-
-    /// Whether steps overlap.
-    pub fn async_mode(&self) -> bool {
-        self.async_mode
+    getters! {
+        /// The name of the prompt.
+        ref prompt_id: &str;
+        /// Whether steps overlap.
+        async_mode: bool;
     }
 }
 

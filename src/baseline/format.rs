@@ -61,14 +61,11 @@ impl Entry {
 }
 
 impl Baseline {
-    /// The model, the commit and the environment.
-    pub fn origin(&self) -> &Origin {
-        &self.origin
-    }
-
-    /// The entries in the file's order. Duplicates are kept, for a check to report.
-    pub fn entries(&self) -> &[Entry] {
-        &self.entries
+    getters! {
+        /// The model, the commit and the environment.
+        ref origin: &Origin;
+        /// The entries in the file's order. Duplicates are kept, for a check to report.
+        ref entries: &[Entry];
     }
 
     /// Reads the contents of a file: UTF-8 or, with a byte order mark, UTF-16. Unknown keys are

@@ -26,19 +26,13 @@ impl Origin {
         self
     }
 
-    /// The model's name.
-    pub fn model(&self) -> &str {
-        &self.model
-    }
-
-    /// The commit.
-    pub fn commit(&self) -> &str {
-        &self.commit
-    }
-
-    /// The environment.
-    pub fn env(&self) -> &Environment {
-        &self.env
+    getters! {
+        /// The model's name.
+        ref model: &str;
+        /// The commit.
+        ref commit: &str;
+        /// The environment.
+        ref env: &Environment;
     }
 
     /// Where the model and the environment of `current` differ from these. A fact that only one side

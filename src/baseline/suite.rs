@@ -34,14 +34,11 @@ pub struct Case {
 }
 
 impl Case {
-    /// The entry that its hashes go to.
-    pub fn id(&self) -> &EntryId {
-        &self.id
-    }
-
-    /// The prompt's text.
-    pub fn prompt(&self) -> &str {
-        &self.prompt
+    getters! {
+        /// The entry that its hashes go to.
+        ref id: &EntryId;
+        /// The prompt's text.
+        ref prompt: &str;
     }
 
     /// Whether to overlap steps, as [`EngineConfig::with_overlap`](crate::engine::EngineConfig::with_overlap).

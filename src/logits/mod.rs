@@ -156,24 +156,15 @@ impl<'a> Logits<'a> {
         Ok(Self { width, ..self })
     }
 
-    /// The number of rows.
-    pub fn rows(&self) -> usize {
-        self.rows
-    }
-
-    /// Elements from the start of one row to the start of the next.
-    pub fn stride(&self) -> usize {
-        self.stride
-    }
-
-    /// Elements that every row holds: at most the stride.
-    pub fn width(&self) -> usize {
-        self.width
-    }
-
-    /// The element type.
-    pub fn dtype(&self) -> Dtype {
-        self.dtype
+    getters! {
+        /// The number of rows.
+        rows: usize;
+        /// Elements from the start of one row to the start of the next.
+        stride: usize;
+        /// Elements that every row holds: at most the stride.
+        width: usize;
+        /// The element type.
+        dtype: Dtype;
     }
 
     /// A copy of one row, widened exactly.

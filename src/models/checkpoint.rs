@@ -54,14 +54,11 @@ impl Checkpoint {
         Ok(Self { dir, config_json, config, encoder: OnceLock::new() })
     }
 
-    /// The folder that holds the files.
-    pub fn dir(&self) -> &Path {
-        &self.dir
-    }
-
-    /// The text of `config.json`, without a byte order mark.
-    pub fn config_json(&self) -> &str {
-        &self.config_json
+    getters! {
+        /// The folder that holds the files.
+        ref dir: &Path;
+        /// The text of `config.json`, without a byte order mark.
+        ref config_json: &str;
     }
 
     /// The model's sampling defaults; none if it has no `generation_config.json`. A loaded model's

@@ -29,19 +29,13 @@ pub struct DownloadProgress {
 }
 
 impl DownloadProgress {
-    /// The file's name in the repository.
-    pub fn file(&self) -> &str {
-        &self.file
-    }
-
-    /// The bytes received so far.
-    pub fn bytes(&self) -> u64 {
-        self.bytes
-    }
-
-    /// The file's size, or zero if the hub did not give it.
-    pub fn total(&self) -> u64 {
-        self.total
+    getters! {
+        /// The file's name in the repository.
+        ref file: &str;
+        /// The bytes received so far.
+        bytes: u64;
+        /// The file's size, or zero if the hub did not give it.
+        total: u64;
     }
 }
 

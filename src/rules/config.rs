@@ -104,19 +104,13 @@ impl SamplerConfig {
         self
     }
 
-    /// The number of ids that may be drawn.
-    pub fn vocab_size(&self) -> usize {
-        self.vocab_size
-    }
-
-    /// The ids that end a sequence.
-    pub fn eos_token_ids(&self) -> &[TokenId] {
-        &self.eos_token_ids
-    }
-
-    /// The tokens whose repetition fails a request.
-    pub fn degenerate_tokens(&self) -> &DegenerateTokens {
-        &self.degenerate_tokens
+    getters! {
+        /// The number of ids that may be drawn.
+        vocab_size: usize;
+        /// The ids that end a sequence.
+        ref eos_token_ids: &[TokenId];
+        /// The tokens whose repetition fails a request.
+        ref degenerate_tokens: &DegenerateTokens;
     }
 
     /// The tokens whose repetition fails a request with this `ignore_eos`.

@@ -69,19 +69,20 @@ impl RequestState {
         child_index, with_child_index: u32;
     }
 
-    /// The parameters, with the seed filled in.
-    pub fn params(&self) -> &SamplingParams {
-        &self.params
+    getters! {
+        /// The parameters, with the seed filled in.
+        ref params: &SamplingParams;
+        /// The prompt, then the output.
+        ref tokens: &[TokenId];
+        /// NaN logits in all the rows that were judged for this request.
+        nan_count: u64;
+        /// How the request ended, if it has.
+        end: Option<End>;
     }
 
     /// The seed that was given or picked.
     pub fn seed(&self) -> u64 {
         self.params.seed().unwrap_or_default()
-    }
-
-    /// The prompt, then the output.
-    pub fn tokens(&self) -> &[TokenId] {
-        &self.tokens
     }
 
     /// The original prompt. Its length is the generation boundary.
@@ -94,19 +95,9 @@ impl RequestState {
         &self.tokens[self.prompt_len..]
     }
 
-    /// NaN logits in all the rows that were judged for this request.
-    pub fn nan_count(&self) -> u64 {
-        self.nan_count
-    }
-
     /// Whether any of those rows held NaN or +inf.
     pub fn is_corrupted(&self) -> bool {
         self.corrupted
-    }
-
-    /// How the request ended, if it has.
-    pub fn end(&self) -> Option<End> {
-        self.end
     }
 
     /// Tokens that the length limits still allow.

@@ -45,14 +45,11 @@ impl Failure {
         self.param.as_deref()
     }
 
-    /// The HTTP status, for a reply that has not begun.
-    pub fn status(&self) -> u16 {
-        self.status
-    }
-
-    /// The stable code. Messages on the wire begin with it, since some clients show nothing else.
-    pub fn code(&self) -> &str {
-        &self.code
+    getters! {
+        /// The HTTP status, for a reply that has not begun.
+        status: u16;
+        /// The stable code. Messages on the wire begin with it, since some clients show nothing else.
+        ref code: &str;
     }
 
     /// The HTTP headers, for a reply that has not begun.

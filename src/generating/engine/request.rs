@@ -76,19 +76,13 @@ impl Request {
         self
     }
 
-    /// The prompt.
-    pub fn prompt(&self) -> &[TokenId] {
-        &self.prompt
-    }
-
-    /// The sampling parameters.
-    pub fn params(&self) -> &SamplingParams {
-        &self.params
-    }
-
-    /// The stop strings.
-    pub fn stop(&self) -> &[String] {
-        &self.stop
+    getters! {
+        /// The prompt.
+        ref prompt: &[TokenId];
+        /// The sampling parameters.
+        ref params: &SamplingParams;
+        /// The stop strings.
+        ref stop: &[String];
     }
 }
 

@@ -59,14 +59,11 @@ impl DegenerateTokens {
         Ok(self)
     }
 
-    /// The declared ids.
-    pub fn token_ids(&self) -> &[TokenId] {
-        &self.token_ids
-    }
-
-    /// How many copies in a row fail a request.
-    pub fn run_length(&self) -> usize {
-        self.run_length
+    getters! {
+        /// The declared ids.
+        ref token_ids: &[TokenId];
+        /// How many copies in a row fail a request.
+        run_length: usize;
     }
 }
 

@@ -1,14 +1,16 @@
 //! What a model's makers recommend in its `generation_config.json`.
 
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde::de::{Deserialize, DeserializeOwned};
+use serde_json::{Map, Value, json};
 
-use super::SamplingParams;
+use super::{ParamOverrides, SamplingParams};
 use crate::base::limits::{MAX_STOP_IDS, MAX_VOCAB_SIZE};
 use crate::base::{Error, Result, TokenId};
 use crate::rules::config::SamplerConfig;
 
 const FILE: &str = "generation_config.json";
+/// The parameters that the file can give.
+const KEYS: [&str; 5] = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
 
 /// A model's sampling defaults and extra EOS ids, from its `generation_config.json`.
 ///
@@ -50,31 +52,25 @@ impl GenerationConfig {
     /// # Errors
     /// [`Error::Invalid`] for a value of the wrong type, or one that admission would refuse.
     pub fn sampling_params(&self) -> Result<SamplingParams> {
-        let number = |name, off| self.field(name, "a number").map(|value| value.unwrap_or(off));
-        let top_k = self.field::<f64>("top_k", "a whole number")?.unwrap_or(0.0);
-        if top_k.fract() != 0.0 {
-            return Err(wrong("top_k", top_k, "a whole number"));
+        let mut params = SamplingParams::new();
+        for name in KEYS {
+            let Some(number) = self.field::<f64>(name, "a number")? else { continue };
+            let value =
+                if name == "top_k" && number.fract() == 0.0 { json!(number as i64) } else { json!(number) };
+            let given = ParamOverrides::deserialize(json!({name: value}));
+            params = given.map_err(|_| wrong(name, number, "a whole number"))?.over(params);
         }
-        let params = SamplingParams::new()
-            .with_temperature(number("temperature", 1.0)?)
-            .with_top_k(top_k as i64)
-            .with_top_p(number("top_p", 1.0)?)
-            .with_min_p(number("min_p", 0.0)?)
-            .with_repetition_penalty(number("repetition_penalty", 1.0)?);
         params.validate(&SamplerConfig::new(MAX_VOCAB_SIZE)).map_err(|error| match error {
             Error::Invalid { field, value, expected } => wrong(field, value, &expected),
             other => other,
         })?;
-        Ok(if self.field("do_sample", "true or false")? == Some(false) {
-            params.with_temperature(0.0)
-        } else {
-            params
-        })
+        let greedy = self.field("do_sample", "true or false")? == Some(false);
+        Ok(if greedy { params.with_temperature(0.0) } else { params })
     }
 
     fn field<T: DeserializeOwned>(&self, name: &str, expected: &str) -> Result<Option<T>> {
         let value = self.fields.get(name).unwrap_or(&Value::Null);
-        serde::Deserialize::deserialize(value).map_err(|_| wrong(name, value, expected))
+        Deserialize::deserialize(value).map_err(|_| wrong(name, value, expected))
     }
 }
 

@@ -97,9 +97,13 @@ impl SamplingParams {
         self
     }
 
-    /// The forbidden token sequences.
-    pub fn bad_words(&self) -> &[Vec<TokenId>] {
-        &self.bad_words
+    getters! {
+        /// The forbidden token sequences.
+        ref bad_words: &[Vec<TokenId>];
+        /// The tokens that end the request, besides EOS.
+        ref stop_token_ids: &[TokenId];
+        /// The token sequences that end the request.
+        ref stop_words: &[StopWord];
     }
 
     /// Ends the request at any of these tokens.
@@ -109,21 +113,11 @@ impl SamplingParams {
         self
     }
 
-    /// The tokens that end the request, besides EOS.
-    pub fn stop_token_ids(&self) -> &[TokenId] {
-        &self.stop_token_ids
-    }
-
     /// Ends the request at any of these token sequences. On one token, the earlier in the list wins.
     #[must_use]
     pub fn with_stop_words(mut self, words: impl IntoIterator<Item = StopWord>) -> Self {
         self.stop_words = words.into_iter().collect();
         self
-    }
-
-    /// The token sequences that end the request.
-    pub fn stop_words(&self) -> &[StopWord] {
-        &self.stop_words
     }
 }
 
@@ -171,24 +165,18 @@ impl StopWord {
         Self { token_ids: token_ids.into(), scope: StopScope::GeneratedOnly }
     }
 
-    /// The tokens of the word.
-    pub fn token_ids(&self) -> &[TokenId] {
-        &self.token_ids
-    }
-
-    /// Where the word may begin.
-    pub fn scope(&self) -> StopScope {
-        self.scope
+    getters! {
+        /// The tokens of the word.
+        ref token_ids: &[TokenId];
+        /// Where the word may begin.
+        scope: StopScope;
     }
 }
 
 /// Ends a request whose output ends in `min_count` copies of one pattern.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(
-    feature = "serde",
-    derive(serde::Serialize, serde::Deserialize),
-    serde(default, deny_unknown_fields)
-)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(default, deny_unknown_fields))]
 pub struct RepetitionDetection {
     pub(super) max_pattern_size: usize,
     pub(super) min_pattern_size: usize,

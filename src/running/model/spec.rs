@@ -62,24 +62,15 @@ impl ModelSpec {
             .with_degenerate_tokens(self.degenerate_tokens.clone())
     }
 
-    /// The number of ids that may be drawn.
-    pub fn vocab_size(&self) -> usize {
-        self.vocab_size
-    }
-
-    /// The context, prompt and output together.
-    pub fn max_seq_len(&self) -> usize {
-        self.max_seq_len
-    }
-
-    /// The ids that end a sequence.
-    pub fn eos_token_ids(&self) -> &[TokenId] {
-        &self.eos_token_ids
-    }
-
-    /// The tokens whose repetition fails a request.
-    pub fn degenerate_tokens(&self) -> &DegenerateTokens {
-        &self.degenerate_tokens
+    getters! {
+        /// The number of ids that may be drawn.
+        vocab_size: usize;
+        /// The context, prompt and output together.
+        max_seq_len: usize;
+        /// The ids that end a sequence.
+        ref eos_token_ids: &[TokenId];
+        /// The tokens whose repetition fails a request.
+        ref degenerate_tokens: &DegenerateTokens;
     }
 }
 
@@ -106,14 +97,11 @@ impl KvLayout {
         }
     }
 
-    /// The number of blocks.
-    pub fn blocks(&self) -> usize {
-        self.blocks
-    }
-
-    /// Positions in one block.
-    pub fn block_size(&self) -> usize {
-        self.block_size
+    getters! {
+        /// The number of blocks.
+        blocks: usize;
+        /// Positions in one block.
+        block_size: usize;
     }
 
     /// Positions in the whole cache.

@@ -131,14 +131,11 @@ impl<M: Model> Runner<M> {
         Ok(())
     }
 
-    /// The model.
-    pub fn model(&self) -> &M {
-        &self.model
-    }
-
-    /// The sampler.
-    pub fn sampler(&self) -> &Sampler {
-        &self.sampler
+    getters! {
+        /// The model.
+        ref model: &M;
+        /// The sampler.
+        ref sampler: &Sampler;
     }
 
     /// The sampler, to admit, fork, edit and release requests.

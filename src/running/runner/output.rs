@@ -59,20 +59,17 @@ pub struct RequestOutput {
 }
 
 impl RequestOutput {
-    /// The request's slot.
-    pub fn slot(&self) -> Slot {
-        self.slot
+    getters! {
+        /// The request's slot.
+        slot: Slot;
+        /// The scores that [`Chunk::with_prompt_logprobs`](super::Chunk::with_prompt_logprobs) asked for.
+        /// A fault among them does not end the request in the sampler; that is for the caller.
+        ref prompt_scores: &[Score];
     }
 
     /// What it sampled. There is nothing for a chunk of prefill, or for a request that had ended.
     pub fn outcome(&self) -> Option<&Outcome> {
         self.outcome.as_ref()
-    }
-
-    /// The scores that [`Chunk::with_prompt_logprobs`](super::Chunk::with_prompt_logprobs) asked for.
-    /// A fault among them does not end the request in the sampler; that is for the caller.
-    pub fn prompt_scores(&self) -> &[Score] {
-        &self.prompt_scores
     }
 
     /// How it ended, in this step or before.

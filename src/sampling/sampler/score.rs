@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::results::SharedResults;
 use crate::backend::logprobs::Logprobs;
 use crate::backend::step::SpanResult;
+use crate::base::Result;
 use crate::rules::end::{End, Fault};
 
 /// What a step found for one scored row. See [`Step::with_scored`](super::Step::with_scored).

@@ -88,10 +88,6 @@ impl Format for Completions {
         self.envelope.whole(choices, completions)
     }
 
-    fn start(&mut self) -> String {
-        String::new()
-    }
-
     fn delta(&mut self, delta: &Delta) -> String {
         let mut choice = self.envelope.choice(delta.index, &delta.token_ids, delta.finish);
         choice["text"] = delta.text.as_str().into();

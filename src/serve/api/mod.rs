@@ -36,7 +36,9 @@ pub(super) struct Call {
 /// Writes one reply that succeeds: either `whole`, or the events of `start`, each `delta` and `end`.
 pub(super) trait Format: Send {
     fn whole(&self, completions: &[Completion]) -> Value;
-    fn start(&mut self) -> String;
+    fn start(&mut self) -> String {
+        String::new()
+    }
     fn delta(&mut self, delta: &Delta) -> String;
     fn end(&mut self, completions: &[Completion]) -> String;
     /// Where the stream stands, for a failure to end it.
