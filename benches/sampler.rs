@@ -9,8 +9,8 @@ use std::hint::black_box;
 use common::{Rng, RowKind, real_row_of_width};
 use logitguard::half::{bf16, f16};
 use logitguard::{
-    DegenerateTokens, Element, GrammarMasks, Logits, RequestState, Sampler, SamplerConfig, SamplingParams,
-    Step,
+    DegenerateTokens, Element, GrammarMasks, Logits, RepetitionDetection, RequestState, Sampler,
+    SamplerConfig, SamplingParams, Step,
 };
 use support::{Comparison, ROWS, WIDTH, bare_read, main_cases, top_k};
 
@@ -107,6 +107,11 @@ fn stop_rules(bench: &mut Comparison, rows: &[Vec<f32>]) {
     };
     bench.run("stops/declared", greedy_after(0), "none declared", plain(rows, SamplingParams::greedy()));
     bench.run("stops/output_100000", greedy_after(100_000), "output of 1,000", greedy_after(1000));
+
+    let rule = RepetitionDetection::new(1..=1024, 1024);
+    let state = RequestState::new(SamplingParams::greedy().with_repetition_detection(rule), &[0]);
+    let looping = stepper(rows, SamplerConfig::new(WIDTH), state.with_output(&Vec::from_iter(0..2048)), None);
+    bench.run("stops/loops", looping, "no rule", plain(rows, SamplingParams::greedy()));
 }
 
 fn main() {

@@ -123,12 +123,14 @@ typedef struct {
   uint32_t generated_only;
 } logitguard_word;
 
-// The head of a request's allocation. Kernels change `end`, `last_step`, and the lists `history`
-// and `touched`, behind which the host has left room.
+// The head of a request's allocation. Kernels change `end`, `last_step`, `loop_matches`, and the lists
+// `history` and `touched`, behind which the host has left room.
 typedef struct {
   uint64_t seed;
   // top_p as a 64-bit fraction.
   uint64_t share;
+  // The address that `bad_words`, `stop_words` and their tokens count from. Requests may share that memory.
+  uint64_t word_lists;
   // Ids: the prompt, then the output.
   logitguard_list history;
   // logitguard_touched, in any order, with no id twice.
@@ -141,6 +143,8 @@ typedef struct {
   logitguard_list bad_words, stop_words;
   // Ids. The host leaves out what ignore_eos drops, here and in `stop_words`.
   logitguard_list eos_ids, stop_ids, guarded_ids;
+  // For each pattern size from 1 up, how many of the last tokens equal the token that many places before.
+  logitguard_list loop_matches;
   float temperature, scale, reach, min_p_offset;
   float repetition, frequency, presence;
   // 0 is off, and 1 is greedy.

@@ -94,9 +94,10 @@ OUT_OF_LINE void mask_window(const Window window, const Request& request, const 
   }
 #pragma unroll 1
   for (uint32_t i = threadIdx.x; i < request.bad_words.count; i += kStepThreads) {
-    const logitguard_list word = request.items<logitguard_word>(request.bad_words)[i].tokens;
-    const uint32_t id = request.items(word)[word.count - 1];
-    if (window.holds(id) && request.output_ends_in(request.items(word), word.count - 1)) window.claim(id);
+    const logitguard_list word = request.word_items<logitguard_word>(request.bad_words)[i].tokens;
+    const uint32_t id = request.word_items(word)[word.count - 1];
+    if (window.holds(id) && request.output_ends_in(request.word_items(word), word.count - 1))
+      window.claim(id);
   }
   __syncthreads();
 }

@@ -40,6 +40,13 @@ struct Request : logitguard_request {
     return in_device_memory(reinterpret_cast<T*>(words + list.at));
   }
 
+  // The same for `bad_words`, `stop_words` and their tokens.
+  template <class T = uint32_t>
+  DEVICE const T* word_items(const logitguard_list& list) const {
+    return in_device_memory(
+        reinterpret_cast<const T*>(reinterpret_cast<const uint32_t*>(word_lists) + list.at));
+  }
+
   DEVICE uint32_t draft(uint32_t index) const { return in_device_memory(drafts)[index]; }
   DEVICE uint32_t generated() const { return history.count - prompt_length + drafted; }
 

@@ -12,9 +12,25 @@ struct Stop {
   uint32_t end, word;
 };
 
-// Whether `output` ends in `count` copies of a pattern of `size` tokens.
-DEVICE bool ends_in_copies(const Tail& output, uint32_t size, uint32_t count) {
-  return size * count <= output.count && output.ends_in(output.end - size * count, size * (count - 1));
+// Whether `output` ends in `count` copies of one token.
+DEVICE bool ends_in_run(const Tail& output, uint32_t count) {
+  return count <= output.count && output.ends_in(output.end - count, count - 1);
+}
+
+// Takes the last token of `output` into this thread's counters, and says whether one of them now shows a
+// loop. src/rules/loops.rs explains them. A counter always belongs to the same thread, so it needs no
+// barrier.
+DEVICE bool count_loops(const Request& request, const Tail& output) {
+  uint32_t* counters = request.items(request.loop_matches);
+  bool found = false;
+#pragma unroll 1
+  for (uint32_t size = request.min_pattern_size + threadIdx.x;
+       size <= request.max_pattern_size && size < output.count; size += kStepThreads) {
+    const uint32_t matches = *(output.end - 1 - size) == output.end[-1] ? counters[size - 1] + 1 : 0;
+    counters[size - 1] = matches;
+    found |= matches >= size * (request.pattern_count - 1);
+  }
+  return found;
 }
 
 // A Stop as a number, of which the greatest wins. The low bits rank stop words: the earlier in the list,
@@ -29,26 +45,22 @@ OUT_OF_LINE uint32_t match_history(const Request& request, uint32_t length, bool
   // The prompt never counts toward a run or a loop.
   const Tail output = {history.end, length - request.prompt_length};
   uint32_t best = 0;
-  if (is_guarded && ends_in_copies(output, 1, request.run_length))
-    best = rank_of(LOGITGUARD_END_DEGENERATE_RUN);
+  if (is_guarded && ends_in_run(output, request.run_length)) best = rank_of(LOGITGUARD_END_DEGENERATE_RUN);
+  const bool in_loop = count_loops(request, output);
   if (output.count <= request.min_tokens) return best;
+  if (in_loop) best = max(best, rank_of(LOGITGUARD_END_REPETITION));
 #pragma unroll 1
   for (uint32_t i = threadIdx.x; i < request.stop_words.count; i += kStepThreads) {
-    const logitguard_word word = request.items<logitguard_word>(request.stop_words)[i];
+    const logitguard_word word = request.word_items<logitguard_word>(request.stop_words)[i];
     const Tail within = word.generated_only ? output : history;
-    if (within.ends_in(request.items(word.tokens), word.tokens.count))
+    if (within.ends_in(request.word_items(word.tokens), word.tokens.count))
       best = max(best, rank_of(LOGITGUARD_END_STOP_WORD, i));
-  }
-#pragma unroll 1
-  for (uint32_t size = request.min_pattern_size + threadIdx.x; size <= request.max_pattern_size;
-       size += kStepThreads) {
-    if (ends_in_copies(output, size, request.pattern_count))
-      best = max(best, rank_of(LOGITGUARD_END_REPETITION));
   }
   return best;
 }
 
-// How the request ends at `token`, which is the last of the `length` in its history. All threads call it.
+// How the request ends at `token`, which is the last of the `length` in its history. All threads call it,
+// once for each new token.
 DEVICE Stop match_stop(Partials& partials, const Request& request, uint32_t length, uint32_t token) {
   bool is_eos = false, is_stop = false, is_guarded = false;
   const uint32_t longest = max(max(request.eos_ids.count, request.stop_ids.count), request.guarded_ids.count);

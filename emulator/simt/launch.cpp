@@ -3,6 +3,7 @@
 #include "launch.h"
 
 #include <algorithm>
+#include <cfenv>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -210,12 +211,17 @@ uint64_t run(const Launch& requested, uint64_t seed) {
   const unsigned seats_used = std::min(kSeats, launch->blocks);
   for (unsigned i = 0; i < seats_used; ++i) prepare(seats[i]);
   host.adopt_host_thread();
+  // A GPU knows nothing of the host's floating-point mode.
+  std::fenv_t host_mode;
+  std::fegetenv(&host_mode);
+  std::fesetenv(FE_DFL_ENV);
   launch_begins.release();
   for (unsigned i = 0; i < launch->blocks; ++i) {
     seat = &seats[i % kSeats];
     run_block(order[i]);
   }
   launch_ends.acquire();
+  std::fesetenv(&host_mode);
   for (unsigned i = 0; i < seats_used; ++i) std::free(seats[i].shared);
   return bytes_loaded;
 }

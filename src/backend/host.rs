@@ -6,14 +6,14 @@ use super::Backend;
 use super::counters::{Counted, Counters};
 use super::cpu::Cpu;
 use super::incident::Incident;
-use super::row::{RowInput, RowWorker, WantedLogprobs};
+use super::row::{RowInput, RowWorker, Verdict, WantedLogprobs};
 use super::step::{CheckedStep, Span, SpanResult};
 use crate::base::limits::{MAX_STOP_IDS, MAX_WORDS};
 use crate::base::pool::Pool;
-use crate::base::{Result, TokenId};
+use crate::base::{Result, TokenId, caught};
 use crate::logits::HostRows;
 use crate::rules::config::SamplerConfig;
-use crate::rules::end::End;
+use crate::rules::end::{End, Fault};
 use crate::rules::filters::Filter;
 use crate::rules::masks::{Masks, narrow_words};
 use crate::rules::params::LogprobsMode;
@@ -71,7 +71,12 @@ impl Host {
         self.pool.for_each(
             step.spans.iter().zip(requests).zip(sampled),
             |thread, ((span, request), result)| {
-                self.workers[thread].lock().sample_span(config, step, logits, span, request, result);
+                let (mut worker, tokens) = (self.workers[thread].lock(), request.state.tokens.len());
+                if !worker.survives(|worker| worker.sample_span(config, step, logits, span, request, result))
+                {
+                    request.fail_after_panic(tokens, config);
+                    result.fail_after_panic();
+                }
             },
         );
         self.pool.for_each(step.scored.iter().zip(scored), |thread, (&(row, token), result)| {
@@ -87,7 +92,10 @@ impl Host {
             result.reset(1, Some(step.scored_top));
             let logprobs =
                 WantedLogprobs { top: step.scored_top, mode: LogprobsMode::Raw, out: result.next_logprobs() };
-            let sampled = self.workers[thread].lock().rows.sample(&input, Some(logprobs));
+            let mut sampled = (Verdict::default(), Err(Fault::Internal));
+            self.workers[thread]
+                .lock()
+                .survives(|worker| sampled = worker.rows.sample(&input, Some(logprobs)));
             result.record_score(sampled);
         });
     }
@@ -96,6 +104,15 @@ impl Host {
 impl Worker {
     fn new(rows: Box<dyn RowWorker>) -> Mutex<Self> {
         Mutex::new(Self { rows, banned: Vec::with_capacity(2 * MAX_STOP_IDS + MAX_WORDS) })
+    }
+
+    /// Runs `work`, and says whether it got through without a panic. A panic must harm only the request
+    /// at hand, so the scratch memory that it may have left half written is replaced.
+    fn survives(&mut self, work: impl FnOnce(&mut Self)) -> bool {
+        let Err(panic) = caught(|| work(self)) else { return true };
+        self.rows.renew();
+        tracing::error!(target: "logitguard::sampler", "sampling a row failed: {panic}");
+        false
     }
 
     /// Samples the rows of one request for as long as it runs and its drafts come true. Later rows
@@ -139,5 +156,67 @@ impl Worker {
             }
         }
         result.end = request.state.end;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::picks::TopKParams;
+    use crate::backend::row::Sampled;
+    use crate::logits::{Logits, Row};
+    use crate::rules::params::SamplingParams;
+    use crate::rules::state::RequestState;
+
+    /// Panics at a row that begins with 13.
+    struct Buggy(Cpu);
+
+    impl RowWorker for Buggy {
+        fn sample(&mut self, input: &RowInput<'_>, logprobs: Option<WantedLogprobs<'_>>) -> Sampled {
+            assert_ne!(input.row.get(0), 13.0);
+            self.0.sample(input, logprobs)
+        }
+
+        fn top_k(&mut self, row: Row<'_>, params: &TopKParams, indices: &mut [i32]) -> usize {
+            self.0.top_k(row, params, indices)
+        }
+
+        fn count_nans(&mut self, row: Row<'_>) -> usize {
+            self.0.count_nans(row)
+        }
+    }
+
+    #[test]
+    fn a_panic_fails_only_the_request_or_score_at_hand() {
+        let config = SamplerConfig::new(2);
+        let mut host = Host::new(Backend::Cpu, 2, 2).unwrap();
+        host.workers.fill_with(|| Worker::new(Box::new(Buggy(Cpu::new(2)))));
+        // The first request's draft comes true before its second row panics.
+        let rows = [0.0, 1.0, 13.0, 0.0, 0.0, 1.0, 13.0, 0.0];
+        let spans =
+            vec![Span { slot: 0, rows: 0..2, first_draft: 0 }, Span { slot: 1, rows: 2..3, first_draft: 1 }];
+        let step =
+            CheckedStep { rows: 4, spans, drafts: vec![1], scored: vec![(3, 0)], ..Default::default() };
+        let state = RequestState::new(SamplingParams::greedy().with_presence_penalty(0.5), &[0]);
+        let mut requests = [(); 2].map(|()| Box::new(Request::new(state.clone(), &config).unwrap()));
+        let mut results: [SpanResult; 3] = Default::default();
+        host.sample(
+            &config,
+            &step,
+            Logits::new(&rows, 2).unwrap().on_host().unwrap(),
+            &mut requests,
+            &mut results,
+        );
+
+        let failed = Some(End::Fault(Fault::Internal));
+        assert_eq!(
+            results.each_ref().map(|it| (&it.tokens[..], it.end)),
+            [(&[][..], failed), (&[1], None), (&[], failed)]
+        );
+        assert_eq!(
+            requests.each_ref().map(|it| (it.state.output(), it.state.end)),
+            [(&[][..], failed), (&[1], None)]
+        );
+        assert!(requests[0].penalties.as_ref().unwrap().find(1).is_none());
     }
 }

@@ -68,4 +68,7 @@ pub(super) trait RowWorker: Send {
     }
 
     fn reset_path_counts(&mut self) {}
+
+    /// Drops all scratch memory, and keeps the counts.
+    fn renew(&mut self) {}
 }

@@ -7,7 +7,7 @@ use super::logprobs::Logprobs;
 use super::row::Sampled;
 use crate::base::TokenId;
 use crate::rules::config::SamplerConfig;
-use crate::rules::end::End;
+use crate::rules::end::{End, Fault};
 use crate::rules::request::Request;
 
 /// The rows of one request in a step.
@@ -79,8 +79,8 @@ pub(crate) struct SpanResult {
     pub incident: Option<Box<Incident>>,
     /// Whether the device's result was lost, or the host refuted it. No row then counts as judged.
     pub device_fault: bool,
-    /// Whether that is what ended the request.
-    pub failed_by_device: bool,
+    /// Whether that, or a panic, is what ended the request.
+    pub failed_unjudged: bool,
 }
 
 impl SpanResult {
@@ -90,7 +90,7 @@ impl SpanResult {
         self.tokens.reserve(rows);
         self.corrupt_rows.clear();
         (self.first_corruption, self.incident) = (false, None);
-        (self.device_fault, self.failed_by_device) = (false, false);
+        (self.device_fault, self.failed_unjudged) = (false, false);
         if let Some(top) = top {
             self.logprobs.resize_with(rows.max(self.logprobs.len()), Logprobs::default);
             for logprobs in &mut self.logprobs[..rows] {
@@ -130,6 +130,12 @@ impl SpanResult {
                 request.push(token, config);
             }
         }
+    }
+
+    /// Drops what the step had given the request, which has failed.
+    pub(super) fn fail_after_panic(&mut self) {
+        self.reset(0, None);
+        (self.end, self.failed_unjudged) = (Some(End::Fault(Fault::Internal)), true);
     }
 
     /// Enters a scored row. Its logprobs have been written already.

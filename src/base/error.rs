@@ -141,3 +141,8 @@ pub(crate) fn contained<T>(call: impl FnOnce() -> Result<T, BoxError>) -> Result
         Err(format!("it panicked: {}", text.unwrap_or("no message")).into())
     })
 }
+
+/// As [`contained`], for code that has no error of its own.
+pub(crate) fn caught<T>(call: impl FnOnce() -> T) -> Result<T, BoxError> {
+    contained(|| Ok(call()))
+}

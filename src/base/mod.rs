@@ -6,6 +6,7 @@ mod settings;
 
 pub(crate) mod arith;
 mod error;
+mod float_mode;
 pub mod limits;
 pub(crate) mod pool;
 pub(crate) mod simd;
@@ -13,7 +14,8 @@ pub(crate) mod simd;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use error::{BoxError, Error, Result};
-pub(crate) use error::{check_count, check_ids, check_range, contained};
+pub(crate) use error::{caught, check_count, check_ids, check_range, contained};
+pub(crate) use float_mode::in_default_mode;
 
 /// An index into the vocabulary. Every id is checked against the vocabulary where it comes in.
 pub type TokenId = u32;

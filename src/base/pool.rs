@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use super::limits::MAX_THREADS;
-use crate::base::{Error, Result, check_range};
+use crate::base::{Error, Result, check_range, in_default_mode};
 
 /// How long a thread polls before it gives up its core.
 const SPIN: Duration = Duration::from_micros(100);
@@ -53,7 +53,8 @@ impl Pool {
         for index in 1..threads {
             let shared = Arc::clone(&pool.shared);
             let builder = std::thread::Builder::new().name(format!("logitguard-{index}"));
-            pool.workers.push(builder.spawn(move || shared.work(index)).map_err(Error::Thread)?);
+            pool.workers
+                .push(builder.spawn(move || in_default_mode(|| shared.work(index))).map_err(Error::Thread)?);
         }
         Ok(pool)
     }
@@ -63,13 +64,14 @@ impl Pool {
     }
 
     /// Calls `work(thread, item)` once for each item, in any order, with `thread` below
-    /// [`threads`](Self::threads). A worker that wakes late is not waited for.
+    /// [`threads`](Self::threads). A worker that wakes late is not waited for. Every call is made in the
+    /// default floating-point mode.
     pub fn for_each<I>(&mut self, items: I, work: impl Fn(usize, I::Item) + Sync)
     where
         I: Iterator + Send,
     {
         if self.workers.is_empty() || items.size_hint().1.is_some_and(|most| most <= 1) {
-            return items.for_each(|item| work(0, item));
+            return in_default_mode(|| items.for_each(|item| work(0, item)));
         }
         let queue = Mutex::new(items.fuse());
         let next = || queue.lock().next();
@@ -87,7 +89,7 @@ impl Pool {
         // under that lock and `busy` is awaited, so no copy is used after this call returns.
         let erased = unsafe { std::mem::transmute::<Task<'_>, Task<'static>>(task) };
         shared.post(|board| board.task = Some(erased));
-        let own = catch_unwind(AssertUnwindSafe(|| task(0)));
+        let own = catch_unwind(AssertUnwindSafe(|| in_default_mode(|| task(0))));
         shared.board.lock().task = None;
         while !spin_until(|| shared.busy.load(Ordering::Acquire) == 0) {
             std::thread::yield_now();

@@ -9,8 +9,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bytemuck::Pod;
-
 use super::Stream;
 use super::memory::DeviceBuffer;
 use super::ring::UploadRing;
@@ -72,7 +70,18 @@ impl Arena {
         Ok(arena)
     }
 
-    pub fn take(&mut self, size: usize) -> Result<Block> {
+    /// A block of `size` bytes, with a copy queued of each of `parts` to its byte offset.
+    pub fn take_filled(&mut self, size: usize, parts: &[(usize, &[u32])]) -> Result<Block> {
+        let block = self.take(size)?;
+        if let Err(error) = parts.iter().try_for_each(|&(offset, values)| self.write(&block, offset, values))
+        {
+            self.give_back(block);
+            return Err(error);
+        }
+        Ok(block)
+    }
+
+    fn take(&mut self, size: usize) -> Result<Block> {
         let size = Block::footprint(size);
         let place = match self.gaps_by_size.range((size, (0, 0))..).next() {
             Some(&(_, place)) => place,
@@ -97,8 +106,7 @@ impl Arena {
         self.add_gap((chunk, start), end - start);
     }
 
-    /// Queues a copy of `values` to byte `offset` of `block`.
-    pub fn write<T: Pod>(&mut self, block: &Block, offset: usize, values: &[T]) -> Result<()> {
+    fn write(&mut self, block: &Block, offset: usize, values: &[u32]) -> Result<()> {
         assert!(offset + size_of_val(values) <= block.size, "a copy stays inside its block");
         let (chunk, start) = block.place;
         self.ring.upload(&self.chunks[chunk], start + offset, bytemuck::cast_slice(values))

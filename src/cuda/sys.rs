@@ -97,6 +97,7 @@ pub struct logitguard_word {
 pub struct logitguard_request {
     pub seed: u64,
     pub share: u64,
+    pub word_lists: u64,
     pub history: logitguard_list,
     pub touched: logitguard_list,
     pub endings: logitguard_list,
@@ -106,6 +107,7 @@ pub struct logitguard_request {
     pub eos_ids: logitguard_list,
     pub stop_ids: logitguard_list,
     pub guarded_ids: logitguard_list,
+    pub loop_matches: logitguard_list,
     pub temperature: f32,
     pub scale: f32,
     pub reach: f32,

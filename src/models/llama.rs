@@ -5,7 +5,7 @@ use super::graph::Graph;
 use super::ops::{KvShape, Ops};
 use super::weights::Weights;
 use super::{LoadError, block_tables};
-use crate::base::{BoxError, Error, check_ids};
+use crate::base::{BoxError, Error, check_ids, in_default_mode};
 use crate::logits::Logits;
 use crate::running::model::{Batch, KvLayout, Model, ModelSpec};
 
@@ -57,7 +57,7 @@ impl Model for Llama {
     }
 
     fn forward(&mut self, batch: &Batch) -> Result<Logits<'_>, BoxError> {
-        self.network.forward(batch)
+        in_default_mode(|| self.network.forward(batch))
     }
 }
 

@@ -73,10 +73,14 @@ pub enum Fault {
     /// checks refute.
     #[error("the device failed, or gave a result that cannot be right")]
     Device,
+    /// This library panicked while it worked on the request. That is a bug, and its message goes to the log.
+    #[error("the sampler hit a bug of its own")]
+    Internal,
 }
 
 impl Fault {
-    /// A stable name: `nan_logits`, `inf_logits`, `no_candidates`, `degenerate_run` or `device_fault`.
+    /// A stable name: `nan_logits`, `inf_logits`, `no_candidates`, `degenerate_run`, `device_fault` or
+    /// `internal_error`.
     pub fn code(&self) -> &'static str {
         match self {
             Self::NanLogits { .. } => "nan_logits",
@@ -84,13 +88,14 @@ impl Fault {
             Self::NoCandidates => "no_candidates",
             Self::DegenerateRun { .. } => "degenerate_run",
             Self::Device => "device_fault",
+            Self::Internal => "internal_error",
         }
     }
 
     /// Who can have caused it.
     pub(crate) fn blame(&self) -> Blame {
         match self {
-            Self::NanLogits { .. } | Self::InfLogits | Self::Device => Blame::Machine,
+            Self::NanLogits { .. } | Self::InfLogits | Self::Device | Self::Internal => Blame::Machine,
             Self::NoCandidates => Blame::Request,
             Self::DegenerateRun { .. } => Blame::Either,
         }
@@ -102,7 +107,7 @@ impl Fault {
 pub(crate) enum Blame {
     /// The request's own parameters, which would do the same again.
     Request,
-    /// The model or the device. No parameter can cause it.
+    /// The model, the device or this library. No parameter can cause it.
     Machine,
     /// The machine, unless the request has steered the model into it, as a bias can.
     Either,

@@ -5,6 +5,7 @@ pub(crate) mod config;
 pub(crate) mod degenerate;
 pub(crate) mod end;
 pub(crate) mod filters;
+mod loops;
 pub(crate) mod masks;
 pub(crate) mod params;
 pub(crate) mod penalties;

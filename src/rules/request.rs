@@ -1,13 +1,14 @@
 //! An admitted request: its history, and the rules that follow from its parameters.
 
 use super::config::SamplerConfig;
-use super::end::{End, Finish};
+use super::end::{End, Fault, Finish};
 use super::filters::Filter;
+use super::loops::Loops;
 use super::penalties::Penalties;
 use super::state::RequestState;
 use super::{masks, stop_rules};
 use crate::base::arith::philox::random_word;
-use crate::base::{Error, Result, TokenId, check_ids};
+use crate::base::{Error, Result, TokenId, check_ids, in_default_mode};
 
 /// Output tokens for which admission makes room, so that steps need not allocate. Longer outputs
 /// double their buffers.
@@ -19,6 +20,7 @@ pub(crate) struct Request {
     pub penalties: Option<Penalties>,
     /// `allowed_token_ids` as a bit set.
     pub allowed: Option<Vec<u64>>,
+    pub loops: Loops,
 }
 
 impl Request {
@@ -36,12 +38,13 @@ impl Request {
         }
         let reserved = room.min(RESERVED_OUTPUT);
         state.tokens.reserve(reserved);
-        Ok(Self {
+        Ok(in_default_mode(|| Self {
             filter: Filter::new(&state.params, config.vocab_size()),
             penalties: Penalties::new(&state, config.vocab_size(), reserved),
             allowed: state.params.allowed_token_ids().map(|ids| masks::bit_set(ids, config.vocab_size())),
+            loops: Loops::new(state.params.repetition_detection(), state.output()),
             state,
-        })
+        }))
     }
 
     /// The random word for the next token.
@@ -55,7 +58,18 @@ impl Request {
         if let Some(penalties) = &mut self.penalties {
             penalties.count(token);
         }
-        self.state.end = stop_rules::check(&self.state, token, config);
+        let in_loop = self.loops.push(self.state.output());
+        self.state.end = stop_rules::check(&self.state, token, in_loop, config);
+    }
+
+    /// Ends the request with the first `tokens` of its history. The panic may have come half way through
+    /// [`push`](Self::push), so all that follows from the history is worked out again.
+    pub fn fail_after_panic(&mut self, tokens: usize, config: &SamplerConfig) {
+        self.state.tokens.truncate(tokens);
+        self.state.end = Some(End::Fault(Fault::Internal));
+        if let Ok(request) = Self::new(self.state.clone(), config) {
+            *self = request;
+        }
     }
 
     /// Keeps the first `len` generated tokens. Dropping the last token also undoes the request's end, unless
@@ -69,6 +83,7 @@ impl Request {
                 penalties.uncount(token);
             }
         }
+        self.loops.recount(self.state.output());
         self.state.end = (self.state.room(config) == 0).then_some(End::Finish(Finish::Length));
     }
 }

@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 
-use logitguard::{GrammarMasks, Logits, Sampler, SamplerConfig, SamplingParams, Step, Ticket};
+use logitguard::{
+    End, Finish, GrammarMasks, Logits, Sampler, SamplerConfig, SamplingParams, Step, StopWord, Ticket,
+};
 
 use crate::common::Rng;
 use crate::common::cuda::{Buffer, Device, Emulator, announce};
@@ -173,6 +175,32 @@ fn kept_memory_is_bounded_when_prompts_keep_growing_and_the_stream_never_runs() 
     assert_eq!(twins.step(&real_rows(0, 1, WIDTH), &[pair], &[])[0].tokens.len(), 1);
     drop(twins);
     assert_eq!(live(), before);
+}
+
+#[test]
+fn forks_share_their_words_on_the_device_until_the_last_one_goes() {
+    let Some((device, emulator)) = Device::emulated() else { return };
+    let mut twins = Twins::new(device, SamplerConfig::new(WIDTH).with_max_slots(64).with_max_rows(1));
+    let rows = real_rows(0, 1, WIDTH);
+    let best = (0..WIDTH).max_by(|&a, &b| rows[a].total_cmp(&rows[b])).unwrap() as u32;
+    let before = emulator.count("live_device_bytes");
+    let greedy = SamplingParams::greedy().with_seed(0);
+    // Each round's lists take 4 MiB, and replace the last round's.
+    for round in 0..8 {
+        let words = (0..1023).map(|_| vec![round; 1024]).chain([vec![best]]).map(StopWord::spanning);
+        let parent = twins.admit(&greedy.clone().with_stop_words(words), &[]);
+        let fork =
+            |child| (twins.cuda.fork(parent.0, child).unwrap(), twins.cpu.fork(parent.1, child).unwrap());
+        let mut forks = Vec::from_iter((1..64).map(fork));
+        let last = forks.pop().unwrap();
+        forks.into_iter().chain([parent]).for_each(|pair| twins.release(pair));
+        // This would take the lists' memory, had it been freed.
+        let other = twins.admit(&greedy.clone().with_bad_words(vec![vec![0; 1024]; 1024]), &[]);
+        assert_eq!(twins.step(&rows, &[last], &[])[0].end, Some(End::Finish(Finish::StopWord(1023))));
+        [last, other].into_iter().for_each(|pair| twins.release(pair));
+    }
+    let grown = emulator.count("live_device_bytes") - before;
+    assert!(grown < 16 << 20, "{grown}");
 }
 
 #[test]

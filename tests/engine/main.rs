@@ -17,6 +17,7 @@ mod inject;
 mod invariance;
 mod isolation;
 mod lifecycle;
+mod panics;
 mod refusals;
 #[cfg(feature = "serde")]
 mod registry;

@@ -10,6 +10,7 @@ mod agreement;
 mod distribution;
 mod drafts;
 mod filters;
+mod float_mode;
 mod guard;
 mod layers;
 mod life_cycle;

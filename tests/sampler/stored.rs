@@ -119,7 +119,7 @@ fn version_2_opens_in_both_encodings() {
     assert!(postcard::from_bytes::<SamplingParams>(&version_2_bytes(r#"{"later": 1}"#)).is_err());
 }
 
-/// Fails when a parameter is added, until a new stored file beside the old ones sets it.
+/// Fails when a parameter is added: store a request of version 2 that sets it, and look there too.
 #[test]
 fn the_stored_request_sets_every_parameter() {
     let (stored, defaults) = (stored_json(), to_value(SamplingParams::new()).unwrap());
@@ -165,6 +165,26 @@ fn every_end_keeps_its_stored_name_and_number() {
         assert_eq!(serde_json::to_string(&state).unwrap(), json.to_string());
         assert_eq!(postcard::to_stdvec(&state).unwrap(), binary);
     }
+}
+
+#[test]
+fn an_end_that_version_1_lacks_is_written_as_version_2() {
+    let mut stored = stored_json()["v1"].take();
+    stored["end"] = json!({"fault": "internal"});
+    assert!(from_value::<RequestState>(json!({"v1": stored})).is_err());
+    let state: RequestState = from_value(json!({"v2": stored})).unwrap();
+    assert_eq!(state.end(), Some(End::Fault(Fault::Internal)));
+    assert_eq!(serde_json::to_string(&state).unwrap(), json!({"v2": stored}).to_string());
+    let (bytes, old) = (postcard::to_stdvec(&state).unwrap(), stored_bytes());
+    assert_eq!(bytes, [&[1], &old[1..old.len() - 3], &[1, 5]].concat());
+    assert_eq!(postcard::from_bytes::<RequestState>(&bytes).unwrap(), state);
+}
+
+/// As serde reads them inside a tagged enum, from a format that writes a struct as a list.
+#[test]
+fn bare_parameters_open_from_a_list_in_their_stored_order() {
+    let list = Value::from_iter(stored_json()["v1"]["params"].as_object().unwrap().values().cloned());
+    assert_eq!(from_value::<SamplingParams>(list).unwrap(), every_parameter());
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 use super::Counters;
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, caught};
 
 const VARIABLE: &str = "LOGITGUARD_TOPK_COUNTERS_LOG";
 
@@ -106,11 +106,18 @@ impl CounterLogger {
     fn log(&mut self, read: Result<Counters, impl fmt::Display>) {
         let cause = match read {
             Ok(counters) if counters.slots.is_empty() => "the build has none".to_owned(),
-            Ok(counters) => return (self.sink)(&counters.line(self.rank)),
+            Ok(counters) => return self.write(&counters.line(self.rank)),
             Err(error) => error.to_string(),
         };
         if !std::mem::replace(&mut self.warned, true) {
-            (self.sink)(&format!("warning: cannot read the top-k counters of rank {}: {cause}", self.rank));
+            self.write(&format!("warning: cannot read the top-k counters of rank {}: {cause}", self.rank));
+        }
+    }
+
+    /// A line that cannot be written, as to a closed pipe, must not cost a step.
+    fn write(&mut self, line: &str) {
+        if let Err(panic) = caught(|| (self.sink)(line)) {
+            tracing::warn!(target: "logitguard::counters", "the sink of the counters failed: {panic}");
         }
     }
 }

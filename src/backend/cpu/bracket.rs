@@ -8,7 +8,7 @@
 use fearless_simd::Simd;
 
 use super::scanned::Scanned;
-use super::select::{Kept, Selector, weight_of};
+use super::top_k_top_p::{Kept, Selector, weight_of};
 use crate::base::arith::key::Key;
 use crate::base::arith::weight::{Share, Softmax, draw_point};
 

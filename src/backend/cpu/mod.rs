@@ -2,7 +2,7 @@
 //!
 //! A row holds some 100,000 logits, of which few can be drawn. So [`scan`] reads it once, to look for NaN and
 //! +inf and to note the maximum of each *group* of 64 consecutive tokens. After that a group is read again
-//! only if its maximum shows that it can matter. [`select`] finds the [cut](Key) of top-k and top-p,
+//! only if its maximum shows that it can matter. [`top_k_top_p`] finds those filters' [cut](Key),
 //! [`weigh`] sums softmax weights where too many tokens are kept to list, and [`bracket`] lets that skip the
 //! unlikely groups. Masks and penalties are applied to each group as it is read ([`view`]), so the row is
 //! never copied.
@@ -15,9 +15,9 @@ mod scan;
 mod scan_halves;
 mod scanned;
 mod search;
-mod select;
 #[cfg(test)]
 mod tests;
+mod top_k_top_p;
 mod topk;
 mod view;
 mod weigh;
@@ -39,7 +39,7 @@ use bracket::Bracket;
 use lanes::GROUP;
 use repair::repair;
 use scanned::Scanned;
-use select::{Kept, Selector};
+use top_k_top_p::{Kept, Selector};
 use view::View;
 
 /// One thread's working memory. A sampler's is all allocated up front; a top-k's grows to fit.
@@ -84,6 +84,12 @@ impl RowWorker for Cpu {
     fn reset_path_counts(&mut self) {
         self.selector.counts = PathCounts::default();
     }
+
+    fn renew(&mut self) {
+        let counts = self.selector.counts;
+        *self = Self::new(self.keep.len() * GROUP);
+        self.selector.counts = counts;
+    }
 }
 
 impl Cpu {
@@ -118,7 +124,7 @@ impl Cpu {
         }
         let view = View { row, corrupt: verdict.is_corrupt(), keep, penalties };
         let top = logprobs.as_ref().map_or(0, |wanted| wanted.top);
-        let wanted = input.filter.top_k.unwrap_or(select::NUCLEUS_SIZES[0]).max(top);
+        let wanted = input.filter.top_k.unwrap_or(top_k_top_p::NUCLEUS_SIZES[0]).max(top);
         repair(simd, &view, masks.banned, wanted, &mut self.maxima);
         let mut scanned = Scanned::new(simd, view, &self.maxima);
         if scanned.max == f32::NEG_INFINITY {

@@ -1,4 +1,4 @@
-//! Finds the cut of top-k or top-p when no [shortlist](super::select) holds it.
+//! Finds the cut of top-k or top-p when no [shortlist](super::top_k_top_p) holds it.
 //!
 //! This is a quickselect that moves no data. A *band* of values is known to hold the cut. Each round picks a
 //! pivot in it, counts or weighs the tokens above the pivot in passes over the row, and keeps the side with
@@ -10,7 +10,7 @@ use fearless_simd::Simd;
 
 use super::lanes::GROUP;
 use super::scanned::Scanned;
-use super::select::{Goal, SAMPLES, SHORTLIST, Selector, weight_of};
+use super::top_k_top_p::{Goal, SAMPLES, SHORTLIST, Selector, weight_of};
 use crate::base::arith::key::{Key, level, value_at};
 use crate::base::arith::weight::Softmax;
 

@@ -8,6 +8,7 @@ mod resident;
 mod results;
 mod sampler;
 mod topk;
+mod word_lists;
 mod workspace;
 
 pub(crate) use sampler::{CudaSampler, MAX_STEPS};

@@ -1,19 +1,19 @@
 //! A request's copy in device memory: one block of the arena, laid out as `logitguard_request` says.
 //!
 //! The block starts with that struct, the head. The request's lists follow, and the head holds the offset
-//! and length of each. The kernels add to two of them, the penalised tokens and the history.
+//! and length of each. The kernels change three of them: the counters of loops, the penalised tokens and the
+//! history. Bad words and stop words lie apart, in `word_lists.rs`.
 
 use std::collections::BTreeSet;
 
-use bytemuck::Pod;
-
-use super::layout::words;
+use super::layout::{Image, words};
+use super::word_lists::Words;
 use crate::base::{Result, TokenId};
 use crate::cuda::arena::{Arena, Block};
 use crate::cuda::sys;
 use crate::rules::config::SamplerConfig;
 use crate::rules::masks::narrow_words;
-use crate::rules::params::{LogprobsMode, StopScope};
+use crate::rules::params::LogprobsMode;
 use crate::rules::penalties::{Penalties, Touched};
 use crate::rules::request::{RESERVED_OUTPUT, Request};
 
@@ -22,39 +22,26 @@ const SHORT_HISTORY: usize = 64;
 
 pub(super) struct Resident {
     pub block: Block,
+    pub lists: Words,
     /// The longest history that fits; none once the copy must be replaced.
     pub capacity: Option<usize>,
     /// The pairs of logprobs in each row of its results.
     pub top: usize,
 }
 
-/// The start of the block, as it is put together.
-struct Image(Vec<u32>);
-
-impl Image {
-    fn list<T: Pod>(&mut self, items: &[T]) -> sys::logitguard_list {
-        let at = self.0.len() as u32;
-        self.0.extend_from_slice(bytemuck::cast_slice(items));
-        sys::logitguard_list { at, count: items.len() as u32 }
-    }
-
-    fn words<'a>(&mut self, words: impl Iterator<Item = (&'a [TokenId], bool)>) -> sys::logitguard_list {
-        let word = |(tokens, generated_only)| sys::logitguard_word {
-            tokens: self.list(tokens),
-            generated_only: u32::from(generated_only),
-        };
-        let words: Vec<_> = words.map(word).collect();
-        self.list(&words)
-    }
-}
-
 impl Resident {
     /// Uploads `request`, with room for at least `more` tokens.
-    pub fn new(arena: &mut Arena, request: &Request, config: &SamplerConfig, more: usize) -> Result<Self> {
+    pub fn new(
+        arena: &mut Arena,
+        request: &Request,
+        lists: Words,
+        config: &SamplerConfig,
+        more: usize,
+    ) -> Result<Self> {
         let state = &request.state;
         let room = state.room(config).min(RESERVED_OUTPUT.max(state.output().len()).max(more));
         let mut image = Image(vec![0; words::<sys::logitguard_request>()]);
-        let mut head = head(request, config, &mut image);
+        let mut head = head(request, lists, config, &mut image);
 
         // The two lists that grow come last, each with its room behind it.
         let touched = touched(request);
@@ -67,13 +54,9 @@ impl Resident {
         head.capacity = capacity as u32;
         image.0[..words::<sys::logitguard_request>()].copy_from_slice(bytemuck::cast_slice(&[head]));
 
-        let block = arena.take(4 * (history_at + capacity))?;
-        let written = arena.write(&block, 0, &image.0);
-        if let Err(error) = written.and_then(|()| arena.write(&block, 4 * history_at, &state.tokens)) {
-            arena.give_back(block);
-            return Err(error);
-        }
-        Ok(Self { block, capacity: Some(capacity), top: state.params.logprobs().unwrap_or(0) })
+        let block = arena
+            .take_filled(4 * (history_at + capacity), &[(0, &image.0), (4 * history_at, &state.tokens)])?;
+        Ok(Self { block, lists, capacity: Some(capacity), top: state.params.logprobs().unwrap_or(0) })
     }
 
     /// The bytes that a request with penalties and a short history takes, without any list.
@@ -84,10 +67,15 @@ impl Resident {
 }
 
 /// The head, but for the lists that grow.
-fn head(request: &Request, config: &SamplerConfig, image: &mut Image) -> sys::logitguard_request {
+fn head(
+    request: &Request,
+    lists: Words,
+    config: &SamplerConfig,
+    image: &mut Image,
+) -> sys::logitguard_request {
     let (state, params, filter) = (&request.state, &request.state.params, request.filter);
     let (eos_ids, stop_words) =
-        if params.ignore_eos() { (&[][..], &[][..]) } else { (config.eos_token_ids(), params.stop_words()) };
+        if params.ignore_eos() { Default::default() } else { (config.eos_token_ids(), lists.stop) };
     let allowed = request.allowed.as_deref().map(narrow_words).unwrap_or_default();
     let (penalties, detection) =
         (request.penalties.as_ref(), params.repetition_detection().unwrap_or_default());
@@ -96,10 +84,10 @@ fn head(request: &Request, config: &SamplerConfig, image: &mut Image) -> sys::lo
         share: filter.top_p.map_or(0, |share| share.0),
         endings: image.list(&endings(request, config)),
         allowed: image.list(&allowed),
-        bad_words: image.words(params.bad_words().iter().map(|word| (&word[..], true))),
-        stop_words: image.words(
-            stop_words.iter().map(|word| (word.token_ids(), word.scope() == StopScope::GeneratedOnly)),
-        ),
+        word_lists: lists.address,
+        bad_words: lists.bad,
+        stop_words,
+        loop_matches: image.list(&request.loops.matches),
         eos_ids: image.list(eos_ids),
         stop_ids: image.list(params.stop_token_ids()),
         guarded_ids: image.list(config.guarded_ids(params.ignore_eos())),

@@ -26,7 +26,7 @@ pub(super) fn end_code(end: Option<End>) -> (u32, u32) {
         Some(End::Fault(Fault::NanLogits { .. } | Fault::InfLogits | Fault::NoCandidates)) => {
             sys::LOGITGUARD_END_BAD_ROW
         }
-        Some(End::Fault(Fault::Device)) => sys::LOGITGUARD_END_BROKEN_INVARIANT,
+        Some(End::Fault(Fault::Device | Fault::Internal)) => sys::LOGITGUARD_END_BROKEN_INVARIANT,
     };
     (code, 0)
 }
@@ -54,7 +54,7 @@ impl SpanResult {
     /// Discards what the device reported. `end` is the request's, which fails unless it has ended.
     pub(super) fn refute(&mut self, end: &mut Option<End>) {
         self.reset(0, None);
-        (self.device_fault, self.failed_by_device) = (true, end.is_none());
+        (self.device_fault, self.failed_unjudged) = (true, end.is_none());
         self.end = Some(*end.get_or_insert(End::Fault(Fault::Device)));
     }
 }

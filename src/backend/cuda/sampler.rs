@@ -8,6 +8,7 @@ use super::layout::span_result_words;
 use super::matrix::{RowUpload, in_place};
 use super::resident::Resident;
 use super::results;
+use super::word_lists::{WordLists, Words};
 use super::workspace::{Workspace, groups, scratch_size};
 use crate::backend::incident::Incident;
 use crate::backend::step::{CheckedStep, SpanResult};
@@ -50,6 +51,7 @@ pub(crate) struct CudaSampler {
     last_stamp: u32,
     /// By slot.
     residents: Vec<Option<Resident>>,
+    word_lists: WordLists,
     arena: Arena,
     upload: RowUpload,
 }
@@ -96,8 +98,8 @@ impl CudaSampler {
         let scoring = SamplingParams::greedy().with_logprobs(0).with_max_tokens(1);
         let (requests, request_size) = arena_size(config);
         let mut arena = Arena::new(stream, requests, request_size)?;
-        let scorer =
-            Resident::new(&mut arena, &Request::new(RequestState::new(scoring, &[]), &plain)?, &plain, 0)?;
+        let scoring = Request::new(RequestState::new(scoring, &[]), &plain)?;
+        let scorer = Resident::new(&mut arena, &scoring, Words::default(), &plain, 0)?;
         let (step, tokens) = (DeviceBuffer::new(stream, step_size)?, DeviceBuffer::new(stream, tokens_size)?);
         // A graph that is launched before any step has been prepared finds one of no rows.
         step.zero(step_size)?;
@@ -120,6 +122,7 @@ impl CudaSampler {
             current: 0,
             last_stamp: 0,
             residents: Vec::new(),
+            word_lists: WordLists::default(),
             arena,
             upload: RowUpload::new(stream)?,
         })
@@ -144,17 +147,26 @@ impl CudaSampler {
     /// Copies `request` to the device, with room for at least `more` tokens. On an error the slot is
     /// left without a copy.
     pub fn upload_request(&mut self, slot: usize, request: &Request, more: usize) -> Result<()> {
+        // The words are taken before the old copy goes, so that they are not uploaded again.
+        let words = self
+            .stream()
+            .bind_uncaptured()
+            .and_then(|bound| Ok((self.word_lists.take(&mut self.arena, &request.state.params)?, bound)));
         self.evict(slot);
-        let _bound = self.stream().bind_uncaptured()?;
+        let (lists, _bound) = words?;
         self.residents.resize_with(self.residents.len().max(slot + 1), || None);
-        self.residents[slot] = Some(Resident::new(&mut self.arena, request, &self.config, more)?);
+        let resident = Resident::new(&mut self.arena, request, lists, &self.config, more);
+        self.residents[slot] =
+            Some(resident.inspect_err(|_| self.word_lists.give_back(&mut self.arena, lists))?);
         Ok(())
     }
 
     /// Frees the copy in `slot`, after the steps queued so far, and says whether there was one.
     pub fn evict(&mut self, slot: usize) -> bool {
-        let resident = self.residents.get_mut(slot).and_then(Option::take);
-        resident.map(|resident| self.arena.give_back(resident.block)).is_some()
+        let Some(resident) = self.residents.get_mut(slot).and_then(Option::take) else { return false };
+        self.word_lists.give_back(&mut self.arena, resident.lists);
+        self.arena.give_back(resident.block);
+        true
     }
 
     /// Uploads `step`. Its requests are on the device with room for their rows, its rows are within

@@ -187,11 +187,11 @@ impl<M: Model> Engine<M> {
         let max_tokens = request.params.max_tokens().map_or(room, |asked| asked.min(room));
         let min_tokens = request.params.min_tokens().min(max_tokens);
         let params = request.params.with_max_tokens(max_tokens).with_min_tokens(min_tokens);
-        let state = RequestState::new(params, &request.prompt);
+        let state = Arc::new(RequestState::new(params, &request.prompt));
         let lookup = (config.draft_tokens() > 0).then(|| {
             let mut lookup = Lookup::default();
             lookup.extend(&request.prompt);
-            lookup
+            Arc::new(lookup)
         });
 
         let handle =
@@ -205,9 +205,10 @@ impl<M: Model> Engine<M> {
                 scoring: prompt_logprobs.filter(|_| index == 0).map(|top| (1, top)),
                 max_len: prompt_len + max_tokens,
                 rows_in_flight: 0,
+                begun: false,
             };
             let id = SequenceId { request: handle.id, index };
-            self.scheduler.add(id, sequence, state.clone().with_child_index(index as u32));
+            self.scheduler.add(id, sequence, Arc::clone(&state));
         }
         let open = Open {
             handle: handle.clone(),

@@ -5,11 +5,12 @@
 //! *paused* (preempted): they lose their seat but keep their history, and are prefilled again later.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::blocks::Blocks;
 use super::sequence::{Seat, Sequence, SequenceId};
 use super::{EngineConfig, RequestId};
-use crate::base::{Error, Result, TokenId};
+use crate::base::{Error, Result, TokenId, caught};
 use crate::rules::state::RequestState;
 use crate::running::model::KvLayout;
 use crate::running::runner::{Chunk, Schedule};
@@ -21,7 +22,8 @@ pub(super) struct Scheduler {
     /// Each sequence is in exactly one of `running` and `waiting`.
     pub sequences: BTreeMap<SequenceId, Sequence>,
     pub running: BTreeMap<SequenceId, Seat>,
-    waiting: BTreeMap<SequenceId, RequestState>,
+    /// A request's sequences share one state, apart from the child index, until they are seated.
+    waiting: BTreeMap<SequenceId, Arc<RequestState>>,
     pub blocks: Blocks,
     drafts: Vec<TokenId>,
     /// Slots of removed sequences that could not be freed yet, as a CUDA graph was being captured.
@@ -62,9 +64,14 @@ impl Scheduler {
         &self.config
     }
 
-    pub fn add(&mut self, id: SequenceId, sequence: Sequence, state: RequestState) {
+    pub fn add(&mut self, id: SequenceId, sequence: Sequence, state: Arc<RequestState>) {
         self.sequences.insert(id, sequence);
         self.waiting.insert(id, state);
+    }
+
+    /// How many of a request's sequences have never been offered a seat.
+    pub fn not_begun(&self, request: RequestId) -> usize {
+        self.sequences.range(SequenceId::all_of(request)).filter(|(_, sequence)| !sequence.begun).count()
     }
 
     /// Takes a sequence out, in any state, and frees what it holds.
@@ -79,7 +86,9 @@ impl Scheduler {
 
     pub fn remove_request(&mut self, request: RequestId, sampler: &mut Sampler) {
         while let Some((&id, _)) = self.sequences.range(SequenceId::all_of(request)).next() {
-            self.remove(id, sampler);
+            let sequence = self.remove(id, sampler);
+            // Its grammar is the caller's code, and must not keep the others from being removed.
+            _ = caught(|| drop(sequence));
         }
     }
 
@@ -150,7 +159,7 @@ impl Scheduler {
     fn pause_newest(&mut self, sampler: &mut Sampler) -> Result<(), (SequenceId, Error)> {
         if let Some((id, seat)) = self.running.pop_last() {
             self.blocks.release(seat.blocks);
-            self.waiting.insert(id, sampler.release(seat.slot).map_err(|error| (id, error))?);
+            self.waiting.insert(id, sampler.release(seat.slot).map_err(|error| (id, error))?.into());
         }
         Ok(())
     }
@@ -177,7 +186,9 @@ impl Scheduler {
         if self.blocks.reach(shared.len()) < state.tokens().len() {
             return Ok(None);
         }
-        let slot = sampler.resume(state).map_err(|error| (id, error))?;
+        self.sequences.entry(id).and_modify(|sequence| sequence.begun = true);
+        let child = RequestState::clone(state).with_child_index(id.index as u32);
+        let slot = sampler.resume(&child).map_err(|error| (id, error))?;
         let mut seat = Seat { slot, computed: shared.len() * block_size, blocks: self.blocks.share(shared) };
         self.blocks.grow(&mut seat.blocks, state.tokens().len());
         self.running.insert(id, seat);

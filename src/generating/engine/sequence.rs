@@ -1,5 +1,7 @@
 //! One of a request's `n` sequences, as the scheduler sees it.
 
+use std::sync::Arc;
+
 use super::RequestId;
 use super::grammar::Constraint;
 use super::lookup::Lookup;
@@ -24,7 +26,10 @@ impl SequenceId {
 pub(super) struct Sequence {
     pub stream: Stream,
     pub constraint: Option<Constraint>,
-    pub lookup: Option<Lookup>,
+    /// Shared with the request's other sequences until this one generates.
+    pub lookup: Option<Arc<Lookup>>,
+    /// Whether it has, or once had, a seat.
+    pub begun: bool,
     pub prompt_len: usize,
     /// For the one sequence that scores its request's prompt: the first token that no step has
     /// scored yet, and how many of the best to list.

@@ -3,12 +3,13 @@
 //! Without overlap these are the same step. With it, the step that is read is the one before, so the device
 //! works while the host reads. If that ends a sequence, its results from the step already queued are dropped.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::scheduler::Planned;
 use super::sequence::SequenceId;
 use super::{Engine, Event, RequestError};
-use crate::base::{Error, Result};
+use crate::base::{BoxError, Error, Result, caught};
 use crate::rules::end::Fault;
 use crate::running::model::Model;
 use crate::running::runner::{RequestOutput, RunTicket};
@@ -35,8 +36,19 @@ fn step_failure(error: &Error) -> RequestError {
 
 impl<M: Model> Engine<M> {
     /// Runs one step, and returns what has happened since the last call. Whatever goes wrong fails
-    /// the requests that it concerns, and the engine goes on.
+    /// the requests that it concerns, and the engine goes on. That includes a panic.
     pub fn step(&mut self) -> Vec<Event> {
+        if let Err(panic) = caught(|| self.queue_and_read()) {
+            self.recover(&panic);
+        }
+        self.stats += &self.runner.take_unreported();
+        self.last_stats = std::mem::take(&mut self.stats);
+        self.total_stats += &self.last_stats;
+        self.last_stats.publish();
+        std::mem::take(&mut self.events)
+    }
+
+    fn queue_and_read(&mut self) {
         let queued = self.queue();
         if let Some(earlier) = self.in_flight.take() {
             self.read(earlier);
@@ -51,11 +63,22 @@ impl<M: Model> Engine<M> {
             Some(step) => self.read(step),
             None => {}
         }
-        self.stats += &self.runner.take_unreported();
-        self.last_stats = std::mem::take(&mut self.stats);
-        self.total_stats += &self.last_stats;
-        self.last_stats.publish();
-        std::mem::take(&mut self.events)
+    }
+
+    /// After a panic of our own, nothing is known of the sequences that have begun: even a paused one may
+    /// have had a token in flight. Their requests fail, which frees their slots and blocks, and the others go on.
+    fn recover(&mut self, panic: &BoxError) {
+        tracing::error!(target: "logitguard::engine::step", "a step failed: {panic}");
+        self.in_flight = None;
+        self.runner.sampler_mut().abandon_step();
+        self.runner.report_trouble(Fault::Internal, !self.requests.is_empty());
+        let begun = self.requests.iter().filter(|&(&id, open)| self.scheduler.not_begun(id) != open.n);
+        let mut failed: Vec<_> = begun.map(|(&id, _)| id).collect();
+        if failed.is_empty() {
+            // The panic may come from planning for the oldest, and would then come again in every step.
+            failed.extend(self.requests.keys().next());
+        }
+        failed.into_iter().for_each(|id| _ = self.fail(id, Fault::Internal.into()));
     }
 
     fn queue(&mut self) -> Option<QueuedStep> {
@@ -149,7 +172,7 @@ impl<M: Model> Engine<M> {
             seat.computed += accepted;
         }
         if let Some(lookup) = &mut sequence.lookup {
-            lookup.extend(tokens);
+            Arc::make_mut(lookup).extend(tokens);
         }
         let taken = sequence.stream.take_in(outcome);
         self.stats.generated_tokens += (sequence.len() - before) as u64;

@@ -3,21 +3,25 @@
 //! What has been streamed cannot be taken back. So text that may be the start of a stop is held back until
 //! later tokens settle it, and so are trailing copies of a guarded id, which may grow into a degenerate run.
 
+use std::sync::Arc;
+
 use super::{Choice, Delta, Request, RequestError, RequestId};
 use crate::backend::logprobs::Logprobs;
+use crate::base::limits::MAX_WORD_TOKENS;
 use crate::base::{Error, Result, TokenId};
-use crate::generating::text::pattern::Pattern;
+use crate::generating::text::beginnings::Beginnings;
 use crate::generating::text::{Detokenizer, StopStrings, Vocabulary};
 use crate::rules::config::SamplerConfig;
 use crate::rules::end::{End, Finish};
-use crate::rules::params::StopScope;
+use crate::rules::params::{StopScope, StopWord};
 use crate::sampling::sampler::Outcome;
 
 #[derive(Clone)]
 pub(super) struct Stream {
     detokenizer: Detokenizer,
-    /// The stop words, followed here only to hold back their text. The sampler matches them.
-    words: Vec<Pattern<TokenId>>,
+    /// The stop words of each scope, followed here only to hold back their text. The sampler matches them.
+    words: [Beginnings<TokenId>; 2],
+    stop_words: Arc<[StopWord]>,
     guarded_ids: Vec<TokenId>,
     /// Copies of one guarded id at the end of the output.
     run: usize,
@@ -34,7 +38,7 @@ pub(super) struct Stream {
 impl Stream {
     pub fn new(
         request: &Request,
-        vocabulary: Option<&std::sync::Arc<Vocabulary>>,
+        vocabulary: Option<&Arc<Vocabulary>>,
         config: &SamplerConfig,
     ) -> Result<Self> {
         if vocabulary.is_none() && !request.stop.is_empty() {
@@ -47,17 +51,18 @@ impl Stream {
             .with_skip_special_tokens(request.skip_special_tokens())
             .with_min_tokens(params.min_tokens())
             .with_prompt(&request.prompt, request.echo());
-        let words = params.stop_words().iter().filter(|_| !params.ignore_eos()).map(|word| {
-            let mut pattern = Pattern::new(word.token_ids());
-            if word.scope() == StopScope::Spanning {
-                let tail = &request.prompt[request.prompt.len().saturating_sub(pattern.len())..];
-                tail.iter().for_each(|&token| _ = pattern.push(token));
-            }
-            pattern
-        });
+        let beginnings = |scope| {
+            let words =
+                params.stop_words().iter().filter(|word| word.scope() == scope && !params.ignore_eos());
+            Beginnings::new(words.map(|word| word.token_ids().into()))
+        };
+        let mut spanning = beginnings(StopScope::Spanning);
+        let tail = &request.prompt[request.prompt.len().saturating_sub(MAX_WORD_TOKENS)..];
+        tail.iter().for_each(|&token| spanning.push(token));
         Ok(Self {
             detokenizer,
-            words: words.collect(),
+            words: [spanning, beginnings(StopScope::GeneratedOnly)],
+            stop_words: params.shared_words().1,
             guarded_ids: config.guarded_ids(params.ignore_eos()).to_vec(),
             run: 0,
             token_ids: Vec::new(),
@@ -86,7 +91,7 @@ impl Stream {
         let tokens = outcome.tokens_despite_fault();
         let stop_tokens = match outcome.finish() {
             Some(Finish::Eos | Finish::StopToken(_)) => Some(1),
-            Some(Finish::StopWord(index)) => Some(self.words[index].len()),
+            Some(Finish::StopWord(index)) => Some(self.stop_words[index].token_ids().len()),
             _ => None,
         };
         for (index, &token) in tokens.iter().enumerate() {
@@ -96,7 +101,7 @@ impl Stream {
             }
             let repeats = if self.token_ids.last() == Some(&token) { self.run } else { 0 };
             self.run = if self.guarded_ids.contains(&token) { repeats + 1 } else { 0 };
-            self.words.iter_mut().for_each(|word| _ = word.push(token));
+            self.words.iter_mut().for_each(|word| word.push(token));
             self.token_ids.push(token);
             self.logprobs.extend(outcome.logprobs().get(index).cloned());
             if let Some(matched) = stop_tokens.filter(|_| index + 1 == tokens.len()) {
@@ -119,7 +124,7 @@ impl Stream {
         let (held, text) = match self.finish {
             Some(_) => (0, self.detokenizer.finish()),
             None => {
-                let in_word = self.words.iter().map(Pattern::pending).max().unwrap_or(0);
+                let in_word = self.words.iter().map(|words| words.tail().len()).max().unwrap_or(0);
                 (self.run, self.detokenizer.read_holding(self.run.max(in_word)))
             }
         };

@@ -11,8 +11,9 @@
 //! assert_eq!(text.read(), "é");
 //! ```
 
+pub(crate) mod beginnings;
 mod detokenizer;
-pub(crate) mod pattern;
+mod endings;
 mod stop_strings;
 mod vocabulary;
 

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::pattern::Pattern;
+use super::beginnings::Beginnings;
+use super::endings::Endings;
 use crate::base::limits::{MAX_STOP_BYTES, MAX_WORDS};
 use crate::base::{Error, Result, check_count};
 
@@ -18,7 +19,8 @@ use crate::base::{Error, Result, check_count};
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct StopStrings {
-    patterns: Vec<Pattern<u8>>,
+    beginnings: Beginnings<u8>,
+    endings: Endings,
     seen: usize,
 }
 
@@ -55,10 +57,10 @@ impl StopStrings {
                 let found = format_args!("a string of {} bytes", stop.len());
                 return Err(Error::invalid("stop", found, expected));
             }
-            patterns.push(Pattern::new(stop));
+            patterns.push(stop.into());
             check_count("stop", patterns.len(), MAX_WORDS)?;
         }
-        Ok(Self { patterns, seen: 0 })
+        Ok(Self { endings: Endings::new(&patterns), beginnings: Beginnings::new(patterns), seen: 0 })
     }
 
     /// Takes the next bytes, all of them, and returns the first match that ends among them.
@@ -66,17 +68,18 @@ impl StopStrings {
         let mut first = None;
         for &byte in bytes {
             self.seen += 1;
-            for (index, pattern) in self.patterns.iter_mut().enumerate() {
-                if pattern.push(byte) && first.is_none() {
-                    first = Some(StopMatch { index, bytes: self.seen - pattern.len()..self.seen });
-                }
+            if first.is_none() {
+                // All of a match but its last byte is the beginning of a string.
+                let found = self.endings.first(self.beginnings.tail(), byte);
+                first = found.map(|(index, len)| StopMatch { index, bytes: self.seen - len..self.seen });
             }
+            self.beginnings.push(byte);
         }
         first
     }
 
     /// How many of the last bytes may be the start of a stop string, and so must be held back.
     pub fn pending(&self) -> usize {
-        self.patterns.iter().map(Pattern::pending).max().unwrap_or(0)
+        self.beginnings.tail().len()
     }
 }

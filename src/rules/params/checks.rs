@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{RepetitionDetection, SamplingParams, StopWord};
+use super::shared_list::{Entry, SharedList};
+use super::{RepetitionDetection, SamplingParams};
 use crate::base::limits::{MAX_LOGIT_BIASES, MAX_RUN_LENGTH, MAX_STOP_IDS, MAX_VOCAB_SIZE};
 use crate::base::limits::{MAX_WORD_TOKENS, MAX_WORDS};
 use crate::base::{Error, Result, TokenId, check_count, check_ids, check_range};
@@ -36,11 +37,10 @@ pub fn biases(name: Name, biases: &BTreeMap<TokenId, f32>, config: &SamplerConfi
     biases.values().try_for_each(|&bias| check_range(name, bias, -100.0..=100.0))
 }
 
-pub fn allow_list(name: Name, ids: &Option<Vec<TokenId>>, config: &SamplerConfig) -> Result<()> {
+pub fn allow_list(name: Name, ids: &Option<SharedList<TokenId>>, config: &SamplerConfig) -> Result<()> {
     let Some(ids) = ids else { return Ok(()) };
-    require(!ids.is_empty(), name, "an empty list", "at least one id")?;
-    check_count(name, ids.len(), MAX_VOCAB_SIZE)?;
-    check_ids(name, ids, config.vocab_size())
+    require(!ids.entries.is_empty(), name, "an empty list", "at least one id")?;
+    entries(name, ids, MAX_VOCAB_SIZE, config)
 }
 
 pub fn stop_ids(name: Name, ids: &[TokenId], config: &SamplerConfig) -> Result<()> {
@@ -48,21 +48,16 @@ pub fn stop_ids(name: Name, ids: &[TokenId], config: &SamplerConfig) -> Result<(
     check_ids(name, ids, config.vocab_size())
 }
 
-pub fn bad_words(name: Name, list: &[Vec<TokenId>], config: &SamplerConfig) -> Result<()> {
-    words(name, list.iter().map(Vec::as_slice), config)
+pub fn words(name: Name, list: &SharedList<impl Entry>, config: &SamplerConfig) -> Result<()> {
+    entries(name, list, MAX_WORDS, config)
 }
 
-pub fn stop_words(name: Name, list: &[StopWord], config: &SamplerConfig) -> Result<()> {
-    words(name, list.iter().map(StopWord::token_ids), config)
-}
-
-fn words<'a>(
-    name: Name,
-    words: impl ExactSizeIterator<Item = &'a [TokenId]>,
-    config: &SamplerConfig,
-) -> Result<()> {
-    check_count(name, words.len(), MAX_WORDS)?;
-    for word in words {
+fn entries(name: Name, list: &SharedList<impl Entry>, most: usize, config: &SamplerConfig) -> Result<()> {
+    check_count(name, list.entries.len(), most)?;
+    if list.least_vocab_size <= config.vocab_size() as u64 {
+        return Ok(());
+    }
+    for word in list.entries.iter().map(Entry::ids) {
         if !(1..=MAX_WORD_TOKENS).contains(&word.len()) {
             let expected = format_args!("from 1 to {MAX_WORD_TOKENS} tokens in each");
             return Err(Error::invalid(name, format_args!("a word of {} tokens", word.len()), expected));

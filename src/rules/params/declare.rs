@@ -42,11 +42,13 @@ macro_rules! parameters {
             /// # Errors
             /// [`Error::Invalid`](crate::Error::Invalid), naming the field, its value and the limit.
             pub fn validate(&self, config: &SamplerConfig) -> Result<()> {
-                $(
-                    $(check_range(stringify!($name), self.$name, $range)?;)?
-                    $($check(stringify!($name), &self.$name, config)?;)?
-                )*
-                checks::together(self)
+                in_default_mode(|| {
+                    $(
+                        $(check_range(stringify!($name), self.$name, $range)?;)?
+                        $($check(stringify!($name), &self.$name, config)?;)?
+                    )*
+                    checks::together(self)
+                })
             }
 
             $(parameters!(@methods
@@ -67,16 +69,16 @@ macro_rules! parameters {
         /// ```
         #[cfg(feature = "serde")]
         #[derive(Clone, Debug, serde::Deserialize)]
-        #[serde(deny_unknown_fields, expecting = "an object of sampling parameters")]
+        #[serde(rename = "Wire", deny_unknown_fields, expecting = "an object of sampling parameters")]
         pub struct ParamOverrides {
-            $($name: Option<$type>,)*
+            $(#[serde(default)] $name: Option<<$type as declare::Overridable>::Given>,)*
         }
 
         #[cfg(feature = "serde")]
         impl ParamOverrides {
             /// `defaults`, with each parameter that the request sets replaced.
             pub fn over(self, defaults: SamplingParams) -> SamplingParams {
-                SamplingParams { $($name: self.$name.unwrap_or(defaults.$name),)* }
+                SamplingParams { $($name: self.$name.map_or(defaults.$name, Into::into),)* }
             }
         }
 
@@ -89,7 +91,7 @@ macro_rules! parameters {
             fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 use serde::ser::SerializeMap;
                 let (mut keys, defaults) = (serializer.serialize_map(None)?, SamplingParams::default());
-                $(if self.0.$name != defaults.$name {
+                $(if in_default_mode(|| self.0.$name != defaults.$name) {
                     keys.serialize_entry(stringify!($name), &self.0.$name)?;
                 })*
                 keys.end()
@@ -100,4 +102,26 @@ macro_rules! parameters {
     (@methods [$($docs:tt)*] $name:ident, $setter:ident $(from $input:ty)?: $type:ty) => {
         settings! { $($docs)* $name, $setter: $type $(as $input)?; }
     };
+}
+
+/// What a request gives for a parameter of this type: the value itself, or the inside of an `Option`.
+#[cfg(feature = "serde")]
+pub(super) trait Overridable: Sized {
+    type Given: Into<Self>;
+}
+
+#[cfg(feature = "serde")]
+mod overridable {
+    use super::super::{BTreeMap, LogprobsMode, SharedList, StopWord, TokenId};
+    use super::Overridable;
+
+    impl<T> Overridable for Option<T> {
+        type Given = T;
+    }
+
+    macro_rules! as_they_are {
+        ($($type:ty),*) => { $(impl Overridable for $type { type Given = Self; })* };
+    }
+    as_they_are!(bool, f32, i64, usize, LogprobsMode, Vec<TokenId>, BTreeMap<TokenId, f32>);
+    as_they_are!(SharedList<Vec<TokenId>>, SharedList<StopWord>);
 }

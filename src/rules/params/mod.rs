@@ -5,12 +5,16 @@ mod checks;
 mod declare;
 #[cfg(feature = "serde")]
 pub(crate) mod generation_config;
+mod shared_list;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::config::SamplerConfig;
-use crate::base::{Result, TokenId, check_range};
+use crate::base::{Result, TokenId, check_range, in_default_mode};
+use shared_list::SharedList;
 
+// Some stored formats go by this order, so a new entry goes last.
 parameters! {
     /// Divides the logits. Under 1e-6 the best token is taken.
     temperature, with_temperature: f32 = 1.0, in 0.0..=1e6;
@@ -20,8 +24,6 @@ parameters! {
     top_p, with_top_p: f32 = 1.0, in 0.0..=1.0;
     /// Keeps tokens at least this likely relative to the best. Off at 0.
     min_p, with_min_p: f32 = 0.0, in 0.0..=1.0;
-    /// Fixes the draws. Without one, a seed is picked at random.
-    seed, with_seed from impl Into<Option<u64>>: Option<u64> = None;
     /// Divides the positive logits, and multiplies the others, of tokens in the prompt or the
     /// output: above 0. Off at 1.
     repetition_penalty, with_repetition_penalty: f32 = 1.0, by checks::finite_and_positive;
@@ -31,16 +33,10 @@ parameters! {
     presence_penalty, with_presence_penalty: f32 = 0.0, in -2.0..=2.0;
     /// Adds a number from -100 to 100 to the logits of some tokens.
     logit_bias: BTreeMap<TokenId, f32> = BTreeMap::new(), by checks::biases;
-    /// Forbids every other token.
-    allowed_token_ids: Option<Vec<TokenId>> = None, by checks::allow_list;
     /// Forbids token sequences.
-    bad_words: Vec<Vec<TokenId>> = Vec::new(), by checks::bad_words;
-    /// Asks for each sampled token's logprob and rank, and for this many of the best tokens.
-    logprobs, with_logprobs from impl Into<Option<usize>>: Option<usize> = None, by checks::logprob_count;
+    bad_words: SharedList<Vec<TokenId>> = SharedList::empty(), by checks::words;
     /// Which distribution the logprobs describe: `raw`, the default, or `processed`.
     logprobs_mode, with_logprobs_mode: LogprobsMode = LogprobsMode::Raw;
-    /// The most tokens to generate: at least 1. Without it only the context limits the output.
-    max_tokens, with_max_tokens from impl Into<Option<usize>>: Option<usize> = None, by checks::not_zero;
     /// Tokens to generate before anything but a fault or a length limit can end the request.
     min_tokens, with_min_tokens: usize = 0;
     /// Goes on past EOS, stop words and (unless the operator pins them) degenerate runs.
@@ -48,7 +44,15 @@ parameters! {
     /// Ends the request at any of these tokens.
     stop_token_ids: Vec<TokenId> = Vec::new(), by checks::stop_ids;
     /// Ends the request at any of these token sequences.
-    stop_words: Vec<StopWord> = Vec::new(), by checks::stop_words;
+    stop_words: SharedList<StopWord> = SharedList::empty(), by checks::words;
+    /// Fixes the draws. Without one, a seed is picked at random.
+    seed, with_seed from impl Into<Option<u64>>: Option<u64> = None;
+    /// Forbids every other token.
+    allowed_token_ids: Option<SharedList<TokenId>> = None, by checks::allow_list;
+    /// Asks for each sampled token's logprob and rank, and for this many of the best tokens.
+    logprobs, with_logprobs from impl Into<Option<usize>>: Option<usize> = None, by checks::logprob_count;
+    /// The most tokens to generate: at least 1. Without it only the context limits the output.
+    max_tokens, with_max_tokens from impl Into<Option<usize>>: Option<usize> = None, by checks::not_zero;
     /// Ends the request when its output loops.
     repetition_detection, with_repetition_detection from impl Into<Option<RepetitionDetection>>:
         Option<RepetitionDetection> = None, by checks::loop_rule;
@@ -118,6 +122,11 @@ impl SamplingParams {
     pub fn with_stop_words(mut self, words: impl IntoIterator<Item = StopWord>) -> Self {
         self.stop_words = words.into_iter().collect();
         self
+    }
+
+    /// The bad words and the stop words, without a copy.
+    pub(crate) fn shared_words(&self) -> (Arc<[Vec<TokenId>]>, Arc<[StopWord]>) {
+        (Arc::clone(&self.bad_words.entries), Arc::clone(&self.stop_words.entries))
     }
 }
 

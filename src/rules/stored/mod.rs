@@ -11,6 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use super::end::End;
 use super::params::{ChangedKeys, ParamOverrides, SamplingParams};
 use super::state::RequestState;
+use crate::base::in_default_mode;
 
 impl Serialize for SamplingParams {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -27,10 +28,13 @@ impl Serialize for SamplingParams {
 
 impl<'de> Deserialize<'de> for SamplingParams {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        if deserializer.is_human_readable() {
-            return Ok(ParamOverrides::deserialize(deserializer)?.over(Self::new()));
-        }
-        v1::Params::deserialize(deserializer)?.migrate().map_err(de::Error::custom)
+        // The rounding mode would change how a number in text is read.
+        in_default_mode(|| {
+            if deserializer.is_human_readable() {
+                return Ok(ParamOverrides::deserialize(deserializer)?.over(Self::new()));
+            }
+            v1::Params::deserialize(deserializer)?.migrate().map_err(de::Error::custom)
+        })
     }
 }
 
@@ -55,7 +59,7 @@ impl Serialize for RequestState {
 
 impl<'de> Deserialize<'de> for RequestState {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match Versioned::deserialize(deserializer)? {
+        match in_default_mode(|| Versioned::deserialize(deserializer))? {
             Versioned::V1(stored) => stored.migrate(v1::Params::migrate),
             Versioned::V2(stored) => stored.migrate(Ok),
         }

@@ -17,7 +17,7 @@ use crate::rules::state::RequestState;
 
 /// Version 2 has the same fields, with the present parameters and end.
 #[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(rename = "V1", deny_unknown_fields)]
 pub(super) struct State<P = Params, E = End> {
     params: P,
     child_index: u32,
@@ -49,7 +49,7 @@ impl<P, E: Into<end::End>> State<P, E> {
 macro_rules! params {
     (defaulted { $($field:ident: $type:ty,)* } optional { $($option:ident: $inner:ty,)* }) => {
         #[derive(Default, Serialize, Deserialize)]
-        #[serde(deny_unknown_fields, expecting = "an object of sampling parameters")]
+        #[serde(rename = "Wire", deny_unknown_fields, expecting = "an object of sampling parameters")]
         pub(super) struct Params {
             $($field: Option<$type>,)*
             $($option: Option<$inner>,)*
@@ -111,7 +111,7 @@ params! {
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename = "LogprobsMode", rename_all = "snake_case")]
 enum Mode {
     #[serde(alias = "raw_logprobs")]
     Raw,
@@ -138,7 +138,7 @@ impl From<Mode> for LogprobsMode {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(rename = "RepetitionDetection", default, deny_unknown_fields)]
 struct LoopRule {
     max_pattern_size: usize,
     min_pattern_size: usize,
@@ -189,12 +189,13 @@ pub(super) enum Fault {
 
 /// Writes the conversions both ways, for the ends that version 1 has.
 macro_rules! ends {
-    ($($kind:ident::$variant:ident $fields:tt,)*) => {
+    ($($kind:ident::$variant:ident $fields:tt),*; newer: $newer:pat) => {
         impl End {
             /// `None` for an end that version 1 lacks.
             pub fn new(end: end::End) -> Option<Self> {
                 match end {
                     $(end::End::$kind(end::$kind::$variant $fields) => Some(Self::$kind($kind::$variant $fields)),)*
+                    $newer => None,
                 }
             }
         }
@@ -213,7 +214,8 @@ ends! {
     Finish::Eos {}, Finish::StopToken(id), Finish::StopWord(index), Finish::StopString(index),
     Finish::Repetition {}, Finish::Length {},
     Fault::NanLogits { count }, Fault::InfLogits {}, Fault::NoCandidates {},
-    Fault::DegenerateRun { token_id, run_length }, Fault::Device {},
+    Fault::DegenerateRun { token_id, run_length }, Fault::Device {};
+    newer: end::End::Fault(end::Fault::Internal)
 }
 
 /// A stop word is written in this form wherever it stands.

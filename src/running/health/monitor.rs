@@ -71,6 +71,8 @@ impl HealthMonitor {
     pub fn report_score(&mut self, score: &Score) {
         if score.is_device_fault() {
             self.report_trouble(Fault::Device);
+        } else if score.logprobs().err() == Some(Fault::Internal) {
+            self.report_trouble(Fault::Internal);
         } else if score.is_corrupted() {
             self.report_trouble(super::CORRUPT_ROW);
         }

@@ -46,7 +46,7 @@ use super::stats::Stats;
 use crate::backend::Backend;
 use crate::backend::counters::CounterLogger;
 use crate::backend::incident::Incident;
-use crate::base::{Error, Result, check_range, contained};
+use crate::base::{Error, Result, caught, check_range, contained};
 use crate::logits::Logits;
 use crate::sampling::sampler::{Outcomes, Sampler};
 use inputs::StepInputs;
@@ -179,8 +179,8 @@ impl<M: Model> Runner<M> {
             return Err(Error::Unhealthy(reason.clone()));
         }
         self.counter_logger.poll(|| self.sampler.counters());
-        let requests =
-            self.inputs.build(schedule, &mut self.sampler, self.kv, self.model.takes_device_tokens())?;
+        let device_tokens = caught(|| self.model.takes_device_tokens()).map_err(Error::Model)?;
+        let requests = self.inputs.build(schedule, &mut self.sampler, self.kv, device_tokens)?;
         let has_room = self.sampler.backend() != Backend::Cuda
             || self.inputs.rows() + CANARY_ROWS <= self.sampler.config().max_rows();
         let mut with_canary = false;
@@ -264,10 +264,7 @@ impl<M: Model> Runner<M> {
         stats.drafts_accepted += outcome.rows_judged().saturating_sub(1) as u64;
         monitor.iter_mut().for_each(|monitor| monitor.report_outcome(outcome));
         if let (Some(handle), Some(incident)) = (&mut self.on_incident, outcome.incident())
-            && let Err(error) = contained(|| {
-                handle(incident);
-                Ok(())
-            })
+            && let Err(error) = caught(|| handle(incident))
         {
             tracing::warn!(target: "logitguard::runner", "the incident handler failed: {error}");
         }
@@ -276,16 +273,21 @@ impl<M: Model> Runner<M> {
     /// Notes an error on the way into a step, or out of it.
     pub(crate) fn report_failed_step(&mut self, error: &Error, with_requests: bool, with_canary: bool) {
         self.unreported.device_faults += u64::from(with_requests && matches!(error, Error::Device { .. }));
-        let Some(Watch { monitor, .. }) = &mut self.watch else { return };
         if with_canary {
             self.unreported.record_canary(&CanaryResult::Inconclusive);
         }
         if matches!(error, Error::Model(_) | Error::Device { .. }) {
-            monitor.report_trouble(error);
-            // A canary that fails alone must not call for another, or an idle engine would never rest.
-            if !with_requests {
-                monitor.withdraw_demand();
-            }
+            self.report_trouble(error, with_requests);
+        }
+    }
+
+    /// Raises suspicion, if the runner watches its health.
+    pub(crate) fn report_trouble(&mut self, reason: impl std::fmt::Display, with_requests: bool) {
+        let Some(Watch { monitor, .. }) = &mut self.watch else { return };
+        monitor.report_trouble(reason);
+        // A canary that fails alone must not call for another, or an idle engine would never rest.
+        if !with_requests {
+            monitor.withdraw_demand();
         }
     }
 

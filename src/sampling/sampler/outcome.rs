@@ -161,7 +161,7 @@ impl Outcome {
 
     /// The request's end, unless this outcome only repeats it.
     pub(crate) fn new_end(&self) -> Option<End> {
-        self.end().filter(|_| self.rows_judged() > 0 || self.result().failed_by_device)
+        self.end().filter(|_| self.rows_judged() > 0 || self.result().failed_unjudged)
     }
 
     /// Whether the request had ended before this step.

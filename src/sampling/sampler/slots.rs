@@ -1,6 +1,7 @@
 //! Stable places for requests.
 
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use crate::base::{Error, Result, unique};
 use crate::rules::request::Request;
@@ -84,7 +85,10 @@ impl Slots {
     pub fn release(&mut self, slot: Slot) -> Result<RequestState> {
         let state = self.remove(slot)?.map(|request| request.state);
         let copy = || Some(self.departed.get(&slot)?.request.as_ref()?.state.clone());
-        state.or_else(copy).ok_or_else(|| stale(slot))
+        let mut state = state.or_else(copy).ok_or_else(|| stale(slot))?;
+        // Admission reserved room for a long output.
+        state.tokens.shrink_to_fit();
+        Ok(state)
     }
 
     pub fn get(&mut self, slot: Slot) -> Result<&mut Request> {
@@ -101,13 +105,14 @@ impl Slots {
     }
 
     /// Lends out the requests of live, distinct `slots` side by side, so that threads can each change
-    /// their own.
+    /// their own. They come back after a panic too.
     pub fn lend(&mut self, slots: &[Slot], work: impl FnOnce(&mut [Box<Request>])) {
         self.lent.extend(slots.iter().filter_map(|slot| self.places[slot.index()].request.take()));
-        work(&mut self.lent);
+        let worked = catch_unwind(AssertUnwindSafe(|| work(&mut self.lent)));
         for (slot, request) in slots.iter().zip(self.lent.drain(..)) {
             self.places[slot.index()].request = Some(request);
         }
+        worked.unwrap_or_else(|panic| resume_unwind(panic));
     }
 
     pub fn place(&mut self, slot: Slot) -> Result<&mut Place> {

@@ -85,6 +85,14 @@ impl Sampler {
         Ok(Ticket { sampler: self.id, shared: shared? })
     }
 
+    /// Ends the submission of a step that a panic has cut short, so that its slots can be freed.
+    pub(crate) fn abandon_step(&mut self) {
+        match self.step.phase {
+            Phase::Launched => _ = self.collect(),
+            Phase::Idle | Phase::Prepared => self.drop_prepared(),
+        }
+    }
+
     fn drop_prepared(&mut self) {
         if self.step.phase == Phase::Prepared {
             self.step.phase = Phase::Idle;

@@ -4,7 +4,7 @@
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use logitguard::{ParamOverrides, SamplingParams, TokenId};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::{Number, Value, json};
 
 use crate::jsonl::{Object, fields};
 
@@ -62,7 +62,9 @@ fn flag((name, help): (&'static str, &'static str)) -> Arg {
         "bad_words" => words("bad-word"),
         "stop_words" => words("stop-word"),
         "repetition_detection" => arg.value_name("MIN,MAX,COUNT").value_parser(repetition),
-        _ if is_switch => arg.num_args(0).default_missing_value("true").value_parser(plain),
+        _ if is_switch => {
+            arg.action(ArgAction::Set).num_args(0).default_missing_value("true").value_parser(plain)
+        }
         _ => arg.value_name("VALUE").allow_negative_numbers(true).value_parser(plain),
     }
 }
@@ -101,9 +103,14 @@ impl clap::FromArgMatches for SamplerFlags {
 /// A number, `true`, `false` or a name. Whether it suits the parameter is for the reader of `params` to say.
 fn plain(text: &str) -> Result<Value, &'static str> {
     let text = text.trim();
-    let exact = text.parse::<u64>().map(Value::from).or_else(|_| text.parse::<bool>().map(Value::from));
+    let exact = text
+        .parse::<i128>()
+        .ok()
+        .and_then(Number::from_i128)
+        .map(Value::from)
+        .or(text.parse::<bool>().ok().map(Value::from));
     match (exact, text.parse::<f64>()) {
-        (Ok(value), _) => Ok(value),
+        (Some(value), _) => Ok(value),
         (_, Ok(number)) if number.is_finite() => Ok(number.into()),
         // JSON has no NaN: it would turn into null, and so into the default.
         (_, Ok(_)) => Err("expected a finite number"),

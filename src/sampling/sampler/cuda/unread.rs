@@ -78,7 +78,7 @@ impl UnreadStep {
                 cuda.apply(self.buffers, index, request, result);
             }
             if slots.take_lost(slot) {
-                (result.device_fault, result.failed_by_device) = (true, true);
+                (result.device_fault, result.failed_unjudged) = (true, true);
             }
         }
         for (index, result) in spans.iter_mut().enumerate().skip(named.len()).take(*scored) {
