@@ -13,12 +13,14 @@ use super::{EncodeError, LoadError, files};
 const NAME: &str = "chat_template";
 const SPECIAL_TOKENS: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+const ROLES: [&str; 8] =
+    ["system", "developer", "user", "assistant", "tool", "function", "ipython", "observation"];
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message {
-    role: String,
-    content: String,
+    pub(super) role: String,
+    pub(super) content: String,
 }
 
 impl Message {
@@ -33,8 +35,11 @@ impl Message {
     }
 }
 
-/// A malformed template fails only conversations: plain completion does not need it.
-pub(super) struct ChatTemplate(Result<Environment<'static>, Error>);
+pub(super) struct ChatTemplate {
+    source: String,
+    /// A malformed template fails only conversations: plain completion does not need it.
+    compiled: Result<Environment<'static>, Error>,
+}
 
 impl ChatTemplate {
     pub fn load(dir: &Path) -> Result<Option<Self>, LoadError> {
@@ -44,14 +49,27 @@ impl ChatTemplate {
             return Ok(None);
         };
         let older = files::read_optional_object(&dir.join(files::SPECIAL_TOKENS))?;
-        Ok(Some(Self(compile(source).map(|mut environment| {
+        let compiled = compile(source).map(|mut environment| {
             for name in SPECIAL_TOKENS {
                 if let Some(token) = token_text(&config[name]).or_else(|| token_text(&older[name])) {
                     environment.add_global(name, token.to_owned());
                 }
             }
             environment
-        }))))
+        });
+        Ok(Some(Self { source: source.to_owned(), compiled }))
+    }
+
+    /// Whether `role` is a usual one, or a word that the template has in quotes.
+    pub fn knows_role(&self, role: &str) -> bool {
+        let is_word = role.chars().all(|it| it.is_alphanumeric() || it == '_' || it == '-');
+        ROLES.iter().any(|usual| usual.eq_ignore_ascii_case(role))
+            || is_word && self.quoted().any(|it| it == role)
+    }
+
+    /// The source, cut at its quotation marks. Its string literals are among the parts.
+    pub fn quoted(&self) -> impl Iterator<Item = &str> {
+        self.source.split(['"', '\''])
     }
 
     pub fn render(&self, messages: &[Message]) -> Result<String, EncodeError> {
@@ -59,7 +77,7 @@ impl ChatTemplate {
         let turn = |turn: &Message| context! { role => turn.role.clone(), content => turn.content.clone() };
         let messages = Value::from(messages.iter().map(turn).collect::<Vec<_>>());
         let context = context! { messages, add_generation_prompt => true, tools => (), documents => () };
-        let template = self.0.as_ref().map_err(failed)?.get_template(NAME);
+        let template = self.compiled.as_ref().map_err(failed)?.get_template(NAME);
         template.and_then(|template| template.render(context)).map_err(|cause| failed(&cause))
     }
 }
@@ -87,7 +105,10 @@ fn compile(source: &str) -> Result<Environment<'static>, Error> {
     });
     environment.add_filter("tojson", to_json);
     // Jinja reads every line ending as a line feed.
-    environment.add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n")))?;
+    environment.add_template_owned(
+        NAME,
+        without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n")),
+    )?;
     Ok(environment)
 }
 

@@ -100,4 +100,8 @@ pub enum EncodeError {
     /// The tokenizer refused the text.
     #[error("the tokenizer failed: {0}")]
     Tokenizer(String),
+    /// A message holds the name of a special token, and with this chat template or tokenizer the name
+    /// cannot be kept as text.
+    #[error("a message holds the name of a special token, which this model cannot take as text: remove it")]
+    SpecialTokenInMessage,
 }

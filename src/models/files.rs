@@ -17,12 +17,15 @@ pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 pub(super) const WEIGHTS: &str = "model.safetensors";
 pub(super) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
-/// The text of a file, without a byte order mark.
+/// The text of a file: UTF-8 or, with a byte order mark, UTF-16.
 pub(super) fn read_text(path: &Path) -> Result<String, LoadError> {
     let bytes = std::fs::read(path).map_err(|cause| LoadError::io(path, cause))?;
-    match encoding_rs::UTF_8.decode_with_bom_removal(&bytes) {
-        (text, false) => Ok(text.into_owned()),
-        (_, true) => Err(LoadError::io(path, std::io::Error::new(ErrorKind::InvalidData, "it is not UTF-8"))),
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        (_, encoding, true) => {
+            let cause = format!("it is not {}", encoding.name());
+            Err(LoadError::io(path, std::io::Error::new(ErrorKind::InvalidData, cause)))
+        }
     }
 }
 

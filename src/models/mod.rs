@@ -15,6 +15,7 @@ mod block_tables;
 mod chat;
 mod checkpoint;
 mod config;
+mod conversation;
 mod cpu;
 mod error;
 mod files;
@@ -25,6 +26,7 @@ mod ops;
 #[cfg(feature = "candle-0-11")]
 mod portable;
 mod rope;
+mod special_tokens;
 mod token_bytes;
 mod tokenizer;
 mod weights;

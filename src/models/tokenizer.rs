@@ -4,7 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::chat::ChatTemplate;
-use super::{EncodeError, LoadError, Message, files, token_bytes};
+use super::special_tokens::SpecialTokens;
+use super::{EncodeError, LoadError, Message, conversation, files, token_bytes};
 use crate::base::TokenId;
 use crate::base::limits::MAX_VOCAB_SIZE;
 use crate::generating::text::Vocabulary;
@@ -15,13 +16,26 @@ use crate::generating::text::Vocabulary;
 pub struct Tokenizer {
     encoder: Arc<tokenizers::Tokenizer>,
     template: Option<Arc<ChatTemplate>>,
+    special: Arc<SpecialTokens>,
     vocabulary: Arc<Vocabulary>,
+    trust_special_tokens: bool,
 }
 
 impl Tokenizer {
     pub(super) fn load(dir: &Path, encoder: Arc<tokenizers::Tokenizer>) -> Result<Self, LoadError> {
         let vocabulary = Arc::new(token_bytes::vocabulary(&encoder, id_range(&encoder))?);
-        Ok(Self { encoder, template: ChatTemplate::load(dir)?.map(Arc::new), vocabulary })
+        let template = ChatTemplate::load(dir)?.map(Arc::new);
+        let special = SpecialTokens::new(&encoder, template.iter().flat_map(|it| it.quoted()))
+            .map_err(|cause| LoadError::invalid(&dir.join(files::TOKENIZER), cause))?;
+        Ok(Self { encoder, template, special: Arc::new(special), vocabulary, trust_special_tokens: false })
+    }
+
+    /// Whether the name of a special token in a message becomes that token, as in transformers. It is off
+    /// by default, since whoever writes a message could then forge a turn.
+    #[must_use]
+    pub fn with_trust_special_tokens(mut self, trust: bool) -> Self {
+        self.trust_special_tokens = trust;
+        self
     }
 
     /// Encodes a text to be completed, with the special tokens that the tokenizer puts around it.
@@ -33,15 +47,19 @@ impl Tokenizer {
     }
 
     /// Encodes a conversation by the model's chat template, ready for the assistant's next turn.
-    /// The names of special tokens in a message become those tokens, as in transformers.
+    /// Special tokens come only from the template: the name of one in a message is encoded as text,
+    /// unless [`with_trust_special_tokens`](Self::with_trust_special_tokens) is set.
     ///
     /// # Errors
     /// [`EncodeError::NoChatTemplate`]; [`EncodeError::ChatTemplate`] if the template is malformed
-    /// or refuses the conversation; and as [`encode`](Self::encode).
+    /// or refuses the conversation; [`EncodeError::SpecialTokenInMessage`]; and as [`encode`](Self::encode).
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<TokenId>, EncodeError> {
         let template = self.template.as_ref().ok_or(EncodeError::NoChatTemplate)?;
-        // The template writes the special tokens itself; adding them again would double the BOS.
-        self.ids(&template.render(messages)?, false)
+        if self.trust_special_tokens {
+            // The template writes the special tokens itself; adding them again would double the BOS.
+            return self.ids(&template.render(messages)?, false);
+        }
+        conversation::encode(&self.encoder, &self.special, template, messages)
     }
 
     /// The bytes of every token.

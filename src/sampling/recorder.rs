@@ -43,10 +43,13 @@ impl FlightRecorder {
     /// `max_bytes`; other files do not, and are never touched.
     ///
     /// # Errors
-    /// If the folder cannot be created.
+    /// If the folder cannot be created, listed or written to.
     pub fn new(folder: impl Into<PathBuf>, max_bytes: u64) -> io::Result<Self> {
         let folder = folder.into();
         fs::create_dir_all(&folder)?;
+        // Only a trial tells: permission bits say nothing of a read-only mount.
+        fs::read_dir(&folder)?;
+        tempfile::tempfile_in(&folder)?;
         Ok(Self { folder, max_bytes })
     }
 

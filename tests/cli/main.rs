@@ -9,6 +9,7 @@ mod cuda;
 mod generate;
 mod health;
 mod hunt;
+mod inputs;
 mod real_model;
 mod replay;
 mod selftest;
@@ -17,7 +18,7 @@ mod serve;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 struct Run {
     status: i32,
@@ -59,6 +60,23 @@ fn jsonl(lines: impl IntoIterator<Item = Value>) -> String {
 
 fn data(name: &str) -> String {
     common::data_path(name).to_str().unwrap().to_owned()
+}
+
+/// The tiny model with a tokenizer in which an id is a character's code, but for the special token
+/// `<|end|>`, which is 200. The template writes that after the messages.
+fn tiny_chat_model() -> tempfile::TempDir {
+    let dir = tiny_model_copy();
+    let vocab: Value = (0..200).map(|id| (char::from(id).to_string(), id)).collect();
+    let tokenizer = json!({
+        "added_tokens": [{"id": 200, "content": "<|end|>", "special": true,
+                          "single_word": false, "lstrip": false, "rstrip": false, "normalized": false}],
+        "decoder": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never"},
+        "model": {"type": "BPE", "vocab": vocab, "merges": [], "unk_token": "?"},
+    });
+    std::fs::write(dir.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    let template = "{% for message in messages %}{{ message.content | trim }}{% endfor %}<|end|>";
+    std::fs::write(dir.path().join("chat_template.jinja"), template).unwrap();
+    dir
 }
 
 /// The tiny model's config and weights, in a folder that a test may add to.

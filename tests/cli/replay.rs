@@ -83,6 +83,24 @@ fn damaged_text_is_refused_and_never_read_with_a_replacement_character() {
 }
 
 #[test]
+fn a_real_replacement_character_is_read_beside_a_damaged_line() {
+    let good = "{\"name\": \"\u{fffd}\", \"logits\": [1]}\n".as_bytes();
+    let run = logitguard(&["replay", "-"], [good, b"{\"name\": \"\xe9\"}\n", good].concat()).exited(2);
+    assert!(run.stderr.contains("line 2: not UTF-8") && run.stderr.lines().count() == 1, "{}", run.stderr);
+    for line in run.lines().iter().step_by(2) {
+        assert_eq!((&line["name"], &line["token"]), (&json!("\u{fffd}"), &json!(0)));
+    }
+}
+
+#[test]
+fn a_parameter_outside_params_gets_a_warning() {
+    let run = logitguard(&["replay", "-"], r#"{"logits": [1], "temperature": 0, "note": 1}"#).exited(0);
+    assert!(run.stderr.starts_with("warning: line 1: temperature"), "{}", run.stderr);
+    assert!(run.stderr.contains("\"params\"") && run.stderr.lines().count() == 1, "{}", run.stderr);
+    assert_eq!(logitguard(&["replay", &data("sampling.jsonl")], "").exited(0).stderr, "");
+}
+
+#[test]
 fn a_refused_case_names_its_cause() {
     let stored =
         |tensor: &str, row: usize| json!({"file": data("logits.safetensors"), "tensor": tensor, "row": row});

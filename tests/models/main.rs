@@ -6,5 +6,7 @@ mod hub;
 mod loading;
 #[cfg(feature = "candle-0-11")]
 mod portable;
+mod saved_files;
+mod special_tokens;
 mod support;
 mod tokenizer;

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::Tiny;
 
-fn llama2_decoder() -> Value {
+pub fn llama2_decoder() -> Value {
     json!({ "type": "Sequence", "decoders": [
         { "type": "Replace", "pattern": { "String": "▁" }, "content": " " },
         { "type": "ByteFallback" },
@@ -16,7 +16,7 @@ fn llama2_decoder() -> Value {
 }
 
 /// It adds a BOS, and asks for truncation and padding.
-fn with_tokenizer(decoder: Value, bytes: std::ops::RangeInclusive<u8>) -> Tiny {
+pub fn with_tokenizer(decoder: Value, bytes: std::ops::RangeInclusive<u8>) -> Tiny {
     let words = ["<s>", "</s>", "▁", "h", "i", "▁h", "▁hi"].map(String::from);
     let tokens = words.into_iter().chain(bytes.map(|byte| format!("<0x{byte:02X}>")));
     let vocab: serde_json::Map<_, _> = tokens.enumerate().map(|(id, token)| (token, id.into())).collect();
@@ -44,11 +44,11 @@ fn with_tokenizer(decoder: Value, bytes: std::ops::RangeInclusive<u8>) -> Tiny {
     tiny
 }
 
-fn load(tiny: &Tiny) -> Tokenizer {
+pub fn load(tiny: &Tiny) -> Tokenizer {
     tiny.open().unwrap().load_tokenizer().unwrap().unwrap()
 }
 
-fn decode(tokenizer: &Tokenizer, ids: &[u32]) -> String {
+pub fn decode(tokenizer: &Tokenizer, ids: &[u32]) -> String {
     let vocabulary = tokenizer.vocabulary();
     let text = String::from_utf8(ids.iter().flat_map(|&id| vocabulary.bytes(id)).copied().collect()).unwrap();
     text.strip_prefix(' ').filter(|_| vocabulary.strips_leading_space()).unwrap_or(&text).to_owned()

@@ -19,13 +19,15 @@ pub struct Args {
     action: Action,
 }
 
-// Both hide --overlap, since they always run with it and without.
+// Both hide --overlap, since they always run with it and without, and --trust-special-tokens, since
+// their prompts are not chats.
 #[derive(clap::Subcommand)]
 enum Action {
     /// Runs three prompts twice, with overlap off and on, and writes the hashes of their outputs.
     #[command(after_help = "Exit status: 0 if the file was written, 1 if a generation failed or the two \
                             runs differ, 2 for bad usage or input.")]
     #[command(mut_arg("overlap", |flag| flag.hide(true)))]
+    #[command(mut_arg("trust_special_tokens", |flag| flag.hide(true)))]
     Record {
         /// The file to write, as JSON whatever its extension
         file: PathBuf,
@@ -36,6 +38,7 @@ enum Action {
     #[command(after_help = "Exit status: 0 if all match, 1 for a mismatch, a failed generation or a \
                             duplicate, missing or extra entry, 2 for another environment or bad input.")]
     #[command(mut_arg("overlap", |flag| flag.hide(true)))]
+    #[command(mut_arg("trust_special_tokens", |flag| flag.hide(true)))]
     #[command(mut_arg("model", |flag| flag.default_value(None)))]
     Check {
         /// A file from `baseline record`

@@ -14,9 +14,8 @@ pub type Object = Map<String, Value>;
 
 /// A JSON Lines file: UTF-8 or, with a byte order mark, UTF-16; any line ending; blank lines allowed.
 pub struct Lines {
-    text: String,
-    /// Some bytes were not UTF-8, and `text` has U+FFFD in their place.
-    malformed: bool,
+    /// Meant to be UTF-8. Each line is checked by itself, so that a damaged one fails alone.
+    bytes: Vec<u8>,
 }
 
 impl Lines {
@@ -33,7 +32,7 @@ impl Lines {
         if malformed && encoding != UTF_8 {
             return Err(unreadable(format!("it is not valid {}", encoding.name())));
         }
-        let lines = Self { text: text.into_owned(), malformed };
+        let lines = Self { bytes: if encoding == UTF_8 { bytes } else { text.into_owned().into_bytes() } };
         if lines.objects().next().is_none() {
             return Err(Failure::Input(format!("{} is empty", path.display())));
         }
@@ -42,18 +41,17 @@ impl Lines {
 
     /// Each line that is not blank, with its number.
     pub fn objects(&self) -> impl Iterator<Item = (usize, Result<Object, LineError>)> {
-        let lines = self.text.split(if self.text.contains('\n') { '\n' } else { '\r' });
+        let ending = if self.bytes.contains(&b'\n') { b'\n' } else { b'\r' };
+        let lines = self.bytes.split(move |&byte| byte == ending);
         // Files that were joined end to end have a byte order mark on later lines too.
-        let lines = (1..).zip(lines.map(|line| line.strip_prefix('\u{feff}').unwrap_or(line)));
-        lines.filter(|(_, line)| !line.trim_ascii().is_empty()).map(|(number, line)| {
-            let is_damaged = self.malformed && line.contains(char::REPLACEMENT_CHARACTER);
-            (number, if is_damaged { Err(LineError::broken("not UTF-8")) } else { object(line.as_bytes()) })
-        })
+        let lines = (1..).zip(lines.map(|line| line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line)));
+        lines.filter(|(_, line)| !line.trim_ascii().is_empty()).map(|(number, line)| (number, object(line)))
     }
 }
 
 fn object(line: &[u8]) -> Result<Object, LineError> {
-    serde_json::from_slice(line).map_err(|error| {
+    let text = str::from_utf8(line).map_err(|_| LineError::broken("not UTF-8"))?;
+    serde_json::from_str(text).map_err(|error| {
         // The parser sees one line, so the line in its message would mislead.
         let message = error.to_string();
         let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);

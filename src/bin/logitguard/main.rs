@@ -5,6 +5,7 @@ mod failure;
 mod generate;
 mod hunt;
 mod jsonl;
+mod misplaced;
 mod replay;
 mod selftest;
 mod serve;

@@ -114,6 +114,9 @@ pub struct EngineArgs {
     /// Ignore the sampling defaults in the model's generation_config.json
     #[arg(long)]
     no_sampling_defaults: bool,
+    /// Read the names of special tokens in chat messages as those tokens; a message can then forge a turn
+    #[arg(long)]
+    trust_special_tokens: bool,
     /// Guess up to this many tokens a step by prompt lookup
     #[arg(long, value_name = "N", default_value_t = 0)]
     draft_tokens: usize,
@@ -194,6 +197,13 @@ impl EngineArgs {
     }
 
     pub fn load(&self) -> Result<Loaded, Failure> {
+        // Before the model, which may take minutes to download.
+        let recorder = self.record_faults.as_ref().map(|folder| {
+            FlightRecorder::new(folder, self.record_max_bytes).map_err(|error| {
+                Failure::Input(format!("cannot record faults in {}: {error}", folder.display()))
+            })
+        });
+        let recorder = recorder.transpose()?;
         let checkpoint = download(self.model())?;
         let default_params = match self.no_sampling_defaults {
             true => SamplingParams::new(),
@@ -203,6 +213,7 @@ impl EngineArgs {
         };
         let (model, build_sampler) = self.place(&checkpoint)?;
         let (spec, tokenizer) = (model.spec(), checkpoint.load_tokenizer()?);
+        let tokenizer = tokenizer.map(|it| it.with_trust_special_tokens(self.trust_special_tokens));
 
         let declared = DegenerateRegistry::new().declared(checkpoint.config_json())?;
         let degenerate =
@@ -233,10 +244,7 @@ impl EngineArgs {
             None => Box::new(model),
         };
         let mut engine = Engine::with_sampler(model, sampler, config)?;
-        if let Some(folder) = &self.record_faults {
-            let mut recorder = FlightRecorder::new(folder, self.record_max_bytes).map_err(|error| {
-                Failure::Input(format!("cannot record faults in {}: {error}", folder.display()))
-            })?;
+        if let Some(mut recorder) = recorder {
             engine.on_incident(move |incident| match recorder.record(incident) {
                 Ok(path) => note(format_args!("recorded a fault: {}", path.display())),
                 Err(error) => note(format_args!("warning: cannot record a fault: {error}")),

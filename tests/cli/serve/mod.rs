@@ -4,6 +4,7 @@ mod answers;
 mod client;
 mod failures;
 mod load;
+mod special_tokens;
 
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, ChildStderr, Command, Stdio};

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::params::Params;
 use crate::failure::{Exit, LineError, Status};
 use crate::jsonl::{self, Object};
+use crate::misplaced::Misplaced;
 use crate::setup::Loaded;
 use crate::stderr::note;
 
@@ -81,11 +82,13 @@ pub fn run(
     // Enough are queued to keep the batch full, and no more, so memory does not grow with the file.
     let queue_depth = 2 * loaded.engine.runner().sampler().config().max_slots();
     let (mut pending, mut status, started) = (VecDeque::<Pending>::new(), Status::AllWell, Instant::now());
+    let mut misplaced = Misplaced::new(Params::keys());
     loop {
         while loaded.engine.open_requests() < queue_depth
             && let Some((number, line)) = lines.next()
         {
             let mut prompt = Vec::new();
+            let line = line.inspect(|line| misplaced.warn(number, line));
             let submitted = line.and_then(|line| submit(&mut loaded, line, defaults, &mut prompt));
             pending.push_back(Pending { number, prompt, submitted });
         }

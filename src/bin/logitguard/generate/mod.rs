@@ -4,7 +4,7 @@ mod batch;
 mod flags;
 mod params;
 
-use std::io::{IsTerminal, Write};
+use std::io::{IsTerminal, Read, Write};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -60,10 +60,18 @@ pub fn run(args: &Args) -> Exit {
     stream(args, &prompt, defaults)
 }
 
+/// UTF-8 or, with a byte order mark, UTF-16.
 fn piped_prompt() -> Result<String, Failure> {
-    let stdin = std::io::stdin();
-    let text = if stdin.is_terminal() { Ok(String::new()) } else { std::io::read_to_string(stdin) };
-    match text.map_err(|error| Failure::Input(format!("cannot read the prompt: {error}")))?.trim_end() {
+    let unreadable = |cause: String| Failure::Input(format!("cannot read the prompt: {cause}"));
+    let (mut stdin, mut bytes) = (std::io::stdin(), Vec::new());
+    if !stdin.is_terminal() {
+        stdin.read_to_end(&mut bytes).map_err(|error| unreadable(error.to_string()))?;
+    }
+    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed {
+        return Err(unreadable(format!("it is not valid {}", encoding.name())));
+    }
+    match text.trim_end() {
         "" => Err(Failure::Input("give a prompt, or --input FILE".into())),
         text => Ok(text.to_owned()),
     }

@@ -23,6 +23,11 @@ struct Options {
     sampling: Object,
 }
 
+impl Options {
+    const KEYS: [&str; 6] =
+        ["stop", "n", "prompt_logprobs", "echo", "include_stop_str_in_output", "skip_special_tokens"];
+}
+
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a string or a list of strings")]
 enum Stops {
@@ -31,6 +36,11 @@ enum Stops {
 }
 
 impl Params {
+    /// Every key that a `params` object may have.
+    pub fn keys() -> impl Iterator<Item = &'static str> {
+        SamplingParams::keys().map(|(name, _)| name).chain(Options::KEYS)
+    }
+
     /// `defaults` stand in for the sampler's parameters that are missing or null.
     pub fn parse(object: Object, defaults: &SamplingParams) -> Result<Self, String> {
         let named = |error| format!("params.{error}");

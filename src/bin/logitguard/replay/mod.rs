@@ -5,12 +5,13 @@ mod case;
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use logitguard::{GrammarMasks, Logits, Outcome, Sampler, SamplerConfig, Step, TokenId};
+use logitguard::{GrammarMasks, Logits, Outcome, Sampler, SamplerConfig, SamplingParams, Step, TokenId};
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::failure::{Exit, Failure, LineError, Status};
 use crate::jsonl::{self, Lines};
+use crate::misplaced::Misplaced;
 use crate::setup::SamplerArgs;
 use case::{Case, CaseReader, Shape};
 
@@ -41,10 +42,12 @@ pub fn run(args: &Args) -> Exit {
     Sampler::new(args.sampler.backend(), args.sampler.configure(SamplerConfig::new(1)))?;
     let (lines, mut reader) = (Lines::read(&args.file)?, CaseReader::new(&args.file));
     let (mut lines, mut status) = (lines.objects().peekable(), Status::AllWell);
+    let mut misplaced = Misplaced::new(SamplingParams::keys().map(|(name, _)| name));
     while lines.peek().is_some() {
         let mut outputs = Vec::new();
         let mut by_shape: HashMap<Shape, Vec<(usize, Case)>> = HashMap::new();
         for (number, line) in lines.by_ref().take(WINDOW.max(args.sampler.max_batch())) {
+            let line = line.inspect(|line| misplaced.warn(number, line));
             let name = line.as_ref().ok().and_then(|line| line.get("name")).cloned().unwrap_or_default();
             let mut output = OutputLine { name, number, ..OutputLine::default() };
             match line.and_then(|line| reader.read(line).map_err(LineError::refused)) {
