@@ -96,6 +96,9 @@ fn token_text(json: &Json) -> Option<&str> {
 }
 
 fn compile(source: &str) -> Result<Environment<'static>, Error> {
+    if source.trim().is_empty() {
+        return Err(Error::new(ErrorKind::SyntaxError, "it is empty"));
+    }
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);

@@ -69,6 +69,8 @@ impl Checkpoint {
     pub fn generation_config(&self) -> Result<GenerationConfig, LoadError> {
         let path = self.dir.join(files::GENERATION_CONFIG);
         let Some(text) = files::read_optional(&path)? else { return Ok(GenerationConfig::default()) };
+        // Bad syntax is reported as for the other files.
+        files::parse_object(&path, &text)?;
         GenerationConfig::parse(&text).map_err(|cause| LoadError::invalid(&path, cause))
     }
 

@@ -39,7 +39,14 @@ pub(super) fn read_optional(path: &Path) -> Result<Option<String>, LoadError> {
 
 /// Parses the JSON object that `path` held.
 pub(super) fn parse_object(path: &Path, text: &str) -> Result<Value, LoadError> {
-    serde_json::from_str(text).map(Value::Object).map_err(|cause| LoadError::invalid(path, cause))
+    serde_json::from_str(text).map(Value::Object).map_err(|cause| not_json(path, text, &cause))
+}
+
+pub(super) fn not_json(path: &Path, text: &str, cause: &serde_json::Error) -> LoadError {
+    match text.trim() {
+        "" => LoadError::invalid(path, "it is empty"),
+        _ => LoadError::invalid(path, format_args!("not a JSON object: {cause}")),
+    }
 }
 
 /// The JSON object in a file, or null if there is no such file.

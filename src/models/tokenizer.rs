@@ -87,7 +87,8 @@ pub(super) fn read_encoder(dir: &Path) -> Result<Option<tokenizers::Tokenizer>, 
     let Some(text) = files::read_optional(&path)? else { return Ok(None) };
     let invalid = |cause| LoadError::invalid(&path, cause);
     // tokenizers panics on some malformed files, so their syntax is checked first.
-    serde_json::from_str::<serde::de::IgnoredAny>(&text).map_err(|cause| invalid(cause.into()))?;
+    serde_json::from_str::<serde::de::IgnoredAny>(&text)
+        .map_err(|cause| files::not_json(&path, &text, &cause))?;
     let mut encoder = std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(&text))
         .unwrap_or_else(|_| Err("the tokenizers library cannot read it".into()))
         .map_err(invalid)?;

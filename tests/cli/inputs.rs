@@ -36,6 +36,24 @@ fn a_byte_order_mark_is_no_part_of_a_piped_prompt() {
 }
 
 #[test]
+fn any_line_ending_in_a_piped_prompt_is_a_line_feed() {
+    for stdin in ["a\nb\n", "a\r\nb\r\n", "a\rb\r"] {
+        assert_eq!(prompt(&[], stdin), json!([97, 10, 98, 200]));
+    }
+}
+
+#[test]
+fn a_file_that_is_not_one_object_to_a_line_is_told_so() {
+    let line = json!({"prompt": "hi"});
+    let list = json!([line]);
+    for stdin in [format!("{list}"), format!("{list:#}"), format!("{line:#}"), format!("# note\n{line}")] {
+        let run = generate(&["--input", "-"], stdin).exited(2);
+        let first = run.stderr.lines().next().unwrap();
+        assert!(first.contains("line 1:") && first.contains("one whole object"), "{first}");
+    }
+}
+
+#[test]
 fn a_parameter_outside_params_gets_one_warning_and_has_no_effect() {
     let options =
         ["stop", "n", "prompt_logprobs", "echo", "include_stop_str_in_output", "skip_special_tokens"];

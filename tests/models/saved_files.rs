@@ -51,13 +51,28 @@ fn a_checkpoint_reads_the_same_however_its_files_were_saved() {
     }
 }
 
+#[track_caller]
+fn assert_refused(file: &str, contents: &[u8], cause: &str) {
+    let tiny = with_every_file();
+    tiny.write(file, contents);
+    let error = tiny.open().and_then(|it| it.load_model(1).and_then(|_| it.load_tokenizer())).unwrap_err();
+    assert!(error.to_string().contains(&format!("{file}{cause}")), "{error}");
+}
+
 #[test]
 fn a_file_in_another_encoding_is_named() {
     for file in FILES {
-        let tiny = with_every_file();
-        tiny.write(file, b"{\"caf\xe9\": 1}");
-        let error =
-            tiny.open().and_then(|it| it.load_model(1).and_then(|_| it.load_tokenizer())).unwrap_err();
-        assert!(error.to_string().contains(&format!("{file}: it is not UTF-8")), "{error}");
+        assert_refused(file, b"{\"caf\xe9\": 1}", ": it is not UTF-8");
     }
+}
+
+#[test]
+fn a_file_that_is_empty_or_not_json_is_told_so() {
+    for file in FILES.into_iter().filter(|file| file.ends_with(".json")) {
+        assert_refused(file, b"\n", " is invalid: it is empty");
+        assert_refused(file, b"// note\n{}", " is invalid: not a JSON object: expected value at line 1");
+    }
+    let tiny = with_every_file();
+    tiny.write("chat_template.jinja", "");
+    assert!(load(&tiny).encode_chat(&[Message::user("hi")]).unwrap_err().to_string().contains("it is empty"));
 }

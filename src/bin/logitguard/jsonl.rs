@@ -59,6 +59,8 @@ fn object(line: &[u8]) -> Result<Object, LineError> {
         let is_python = rest.starts_with(b"NaN") || rest.starts_with(b"Infinity");
         let hint = if is_python {
             r#"; JSON has no NaN or Infinity, so write a logit as "nan", "inf" or "-inf""#
+        } else if error.is_eof() || !text.trim_start().starts_with('{') {
+            "; each line must be one whole object, with no comments, and no list or code fence around them"
         } else {
             ""
         };

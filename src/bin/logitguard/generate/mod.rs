@@ -60,7 +60,7 @@ pub fn run(args: &Args) -> Exit {
     stream(args, &prompt, defaults)
 }
 
-/// UTF-8 or, with a byte order mark, UTF-16.
+/// UTF-8 or, with a byte order mark, UTF-16. Any line ending is read as a line feed.
 fn piped_prompt() -> Result<String, Failure> {
     let unreadable = |cause: String| Failure::Input(format!("cannot read the prompt: {cause}"));
     let (mut stdin, mut bytes) = (std::io::stdin(), Vec::new());
@@ -73,7 +73,7 @@ fn piped_prompt() -> Result<String, Failure> {
     }
     match text.trim_end() {
         "" => Err(Failure::Input("give a prompt, or --input FILE".into())),
-        text => Ok(text.to_owned()),
+        text => Ok(text.replace("\r\n", "\n").replace('\r', "\n")),
     }
 }
 
