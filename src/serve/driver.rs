@@ -9,6 +9,7 @@ use tokio::sync::oneshot;
 
 use super::Shared;
 use super::job::{Job, Outbox, shutting_down};
+use crate::base::Error;
 use crate::generating::engine::{Engine, Event, Request, RequestError, RequestHandle, RequestId};
 use crate::rules::end::Blame;
 use crate::running::health::Health;
@@ -74,7 +75,7 @@ impl<M: Model> Driver<'_, M> {
                 let _ = admitted.send(self.submit(requests, outbox));
             }
             Command::ResetHealth(reply) => {
-                let result = self.engine.reset_health().map_err(Failure::from);
+                let result = self.reset_health().map_err(Failure::from);
                 self.publish_health();
                 let _ = reply.send(result);
             }
@@ -83,6 +84,21 @@ impl<M: Model> Driver<'_, M> {
                 self.draining_since = Some(Instant::now());
                 tracing::info!(open_requests = self.jobs.len(), "draining");
             }
+        }
+    }
+
+    /// A reset needs a slot to warm up in. An unhealthy engine has failed its requests, so one without a free
+    /// slot is at worst suspect, and a canary settles that.
+    fn reset_health(&mut self) -> Result<(), Error> {
+        match self.engine.reset_health() {
+            Err(Error::SlotsFull { .. }) => {}
+            result => return result,
+        }
+        let events = self.engine.check_health();
+        self.report(events);
+        match self.engine.health() {
+            Health::Unhealthy(reason) => Err(Error::Unhealthy(reason.clone())),
+            Health::Healthy | Health::Suspect(_) => Ok(()),
         }
     }
 
@@ -111,6 +127,10 @@ impl<M: Model> Driver<'_, M> {
         let abandoned: Vec<_> = self.jobs.extract_if(.., |_, open| open.outbox.is_abandoned()).collect();
         abandoned.iter().for_each(|(_, open)| self.cancel(open));
         let events = self.engine.step();
+        self.report(events);
+    }
+
+    fn report(&mut self, events: Vec<Event>) {
         // Before the events, so that a client that is told `unhealthy` finds /health in agreement.
         self.publish_health();
         metrics::gauge!("logitguard_open_requests").set(self.engine.open_requests() as f64);
@@ -137,8 +157,7 @@ impl<M: Model> Driver<'_, M> {
                 if open.unfinished == 0
                     && let Some(open) = self.jobs.remove(&key)
                 {
-                    let results = open.handles.iter().filter_map(RequestHandle::result);
-                    open.outbox.close(results.map(|result| Ok(result?.clone())).collect());
+                    open.outbox.close(Ok(open.handles));
                 }
             }
             Event::Failed(_, error) => {

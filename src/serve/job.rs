@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
-use crate::generating::engine::{Completion, Delta, Request};
+use crate::generating::engine::{Delta, Request, RequestHandle};
 use crate::wire::Failure;
 
 /// The deltas that a stream may fall behind by, beyond what its socket holds.
 const BACKLOG: usize = 16_384;
 
-/// One completion for each prompt.
-pub(super) type Answer = Result<Vec<Completion>, Failure>;
+/// For each prompt, the handle that holds its completion.
+pub(super) type Answer = Result<Vec<RequestHandle>, Failure>;
 
 /// One request for each prompt, on their way to the engine. They fail together.
 pub(super) struct Job {
@@ -67,6 +67,11 @@ impl Inbox {
     pub async fn answer(self) -> Answer {
         self.answer.await.unwrap_or_else(|_| Err(shutting_down()))
     }
+}
+
+/// What a client is told after a panic.
+pub(super) fn broken() -> Failure {
+    Failure::new(500, "internal_error", "the request could not be processed")
 }
 
 pub(super) fn shutting_down() -> Failure {

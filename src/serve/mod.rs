@@ -8,9 +8,12 @@ mod api;
 mod connection;
 mod driver;
 mod job;
+mod lanes;
 mod reply;
 mod routes;
+mod upload;
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -24,11 +27,10 @@ use crate::rules::params::SamplingParams;
 use crate::running::health::Health;
 use crate::running::model::Model;
 use driver::Command;
+use lanes::Lanes;
 
 /// After the drain, the time that clients have to read the rest of their replies.
 const FLUSH_TIME: Duration = Duration::from_secs(5);
-/// Threads that parse and tokenise. More would only take cores from the model.
-const PARSER_THREADS: usize = 4;
 
 /// The settings of a server.
 ///
@@ -46,15 +48,22 @@ pub struct Server {
     default_params: SamplingParams,
     max_queue: usize,
     max_body_bytes: usize,
+    max_reply_bytes: usize,
+    max_connections: usize,
+    header_time: Duration,
     drain_time: Duration,
 }
 
 /// What the engine's thread and the routes share.
 struct Shared {
     server: Server,
+    sizes: api::Sizes,
     commands: mpsc::Sender<Command>,
     /// One permit for each request that may be open.
     places: Arc<Semaphore>,
+    bodies: Lanes,
+    parsers: Lanes,
+    writers: Lanes,
     health: Mutex<Health>,
     draining: AtomicBool,
     started: u64,
@@ -73,6 +82,9 @@ impl Server {
             default_params: SamplingParams::new(),
             max_queue: 512,
             max_body_bytes: 2 << 20,
+            max_reply_bytes: 256 << 20,
+            max_connections: 4096,
+            header_time: Duration::from_secs(10),
             drain_time: Duration::from_secs(20),
         }
     }
@@ -83,6 +95,16 @@ impl Server {
         max_queue, with_max_queue: usize;
         /// The largest request body. A larger one gets a 413. Default: 2 MiB.
         max_body_bytes, with_max_body_bytes: usize;
+        /// The largest reply, whole or streamed. A request that could pass it gets a 400, unless it leaves
+        /// its length open and there is room for 1,024 tokens in each sequence: then it ends before the
+        /// limit. Default: 256 MiB.
+        max_reply_bytes, with_max_reply_bytes: usize;
+        /// Connections served at once: at least 1. The next waits, and idle ones are closed to make room
+        /// for it. Default: 4,096.
+        max_connections, with_max_connections: usize;
+        /// The time for a request's headers to arrive, counted from the connection's start or its last
+        /// reply. Then the connection is closed. Default: 10 s.
+        header_time, with_header_time: Duration;
         /// The time that open requests have to finish at shutdown, before they fail. Default: 20 s.
         drain_time, with_drain_time: Duration;
     }
@@ -115,6 +137,9 @@ impl Server {
     /// # Errors
     /// If the listener cannot be used or threads cannot start, or if this thread belongs to an async
     /// runtime.
+    ///
+    /// # Panics
+    /// A panic on this thread goes on to the caller, after the open requests have been failed.
     pub fn run<M: Model>(
         self,
         engine: &mut Engine<M>,
@@ -126,20 +151,23 @@ impl Server {
         }
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(2)
-            .max_blocking_threads(PARSER_THREADS)
             .thread_name("logitguard-http")
             .enable_all()
             .build()?;
         let listener = {
             let _inside = runtime.enter();
-            connection::Listener::new(listener)?
+            connection::Listener::new(listener, &self)?
         };
         let places = self.max_queue.saturating_add(engine.runner().sampler().config().max_slots());
         let (commands, inbox) = mpsc::channel();
         let shared = Arc::new(Shared {
+            sizes: api::Sizes::new(&self, engine),
             server: self,
             commands: commands.clone(),
             places: Arc::new(Semaphore::new(places.min(Semaphore::MAX_PERMITS))),
+            bodies: Lanes::bodies(places),
+            parsers: Lanes::threads(),
+            writers: Lanes::threads(),
             health: Mutex::new(engine.health().clone()),
             draining: AtomicBool::new(false),
             started: api::now(),
@@ -151,14 +179,14 @@ impl Server {
         });
         // The port stays open through the drain, so that a load balancer can read `draining` from /health.
         let (drained, until_drained) = oneshot::channel::<()>();
-        let http = axum::serve(listener, routes::router(Arc::clone(&shared)))
-            .with_graceful_shutdown(async { _ = until_drained.await });
-        let http = runtime.spawn(http.into_future());
+        let http = runtime.spawn(listener.serve(routes::router(Arc::clone(&shared)), until_drained));
 
-        driver::run(engine, &shared, inbox);
+        // Unwinding drops every job's channel, which its client is told as `shutting_down`.
+        let ended = catch_unwind(AssertUnwindSafe(|| driver::run(engine, &shared, inbox)));
         drop(drained);
         let _ = runtime.block_on(async { tokio::time::timeout(FLUSH_TIME, http).await });
         runtime.shutdown_background();
+        ended.unwrap_or_else(|panic| resume_unwind(panic));
         Ok(())
     }
 }
@@ -169,6 +197,8 @@ impl std::fmt::Debug for Server {
             .field("model_name", &self.model_name)
             .field("max_queue", &self.max_queue)
             .field("max_body_bytes", &self.max_body_bytes)
+            .field("max_reply_bytes", &self.max_reply_bytes)
+            .field("max_connections", &self.max_connections)
             .finish_non_exhaustive()
     }
 }

@@ -1,16 +1,19 @@
 //! HTTP replies: whole, streamed or failed.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use serde_json::Value;
+use parking_lot::Mutex;
 
-use super::api::Format;
+use super::Shared;
+use super::api::{Format, rough_size};
 use super::job::Inbox;
+use crate::generating::engine::{Completion, RequestHandle};
 use crate::wire::{Api, Failure};
 
 /// A stream that waits in the queue sends a comment this often, so that proxies keep it open.
@@ -18,8 +21,8 @@ const KEEP_ALIVE: Duration = Duration::from_secs(15);
 /// Deltas that are ready go out together, up to this many.
 const DELTAS_PER_WRITE: usize = 64;
 
-pub(super) fn json(status: StatusCode, body: &Value) -> Response {
-    (status, [("content-type", "application/json")], body.to_string()).into_response()
+pub(super) fn json(status: StatusCode, body: String) -> Response {
+    (status, [("content-type", "application/json")], body).into_response()
 }
 
 pub(super) fn failed(api: Api, failure: &Failure) -> Response {
@@ -39,11 +42,24 @@ pub(super) fn failed(api: Api, failure: &Failure) -> Response {
     response
 }
 
+/// Waits for a job's answer, and turns it into text in the lane for its size.
+pub(super) async fn write(
+    shared: &Shared,
+    inbox: Inbox,
+    text: impl FnOnce(&[&Completion]) -> String + Send + 'static,
+) -> Result<String, Failure> {
+    fn completions(handles: &[RequestHandle]) -> Vec<&Completion> {
+        handles.iter().filter_map(|handle| handle.result()?.ok()).collect()
+    }
+    let handles = inbox.answer().await?;
+    shared.writers.run(rough_size(&completions(&handles)), move || text(&completions(&handles))).await
+}
+
 /// The body owns the inbox, so a connection that closes cancels the job.
-pub(super) fn streamed(mut format: Box<dyn Format>, inbox: Inbox) -> Response {
+pub(super) fn streamed(shared: Arc<Shared>, mut format: Box<dyn Format>, inbox: Inbox) -> Response {
     let start = Some(format.start()).filter(|events| !events.is_empty());
-    let rest = stream::unfold(Some((format, inbox)), |state| async move {
-        let (mut format, mut inbox) = state?;
+    let rest = stream::unfold(Some((shared, format, inbox)), |state| async move {
+        let (shared, mut format, mut inbox) = state?;
         loop {
             let mut deltas = Vec::new();
             let ready = inbox.deltas.recv_many(&mut deltas, DELTAS_PER_WRITE);
@@ -53,16 +69,17 @@ pub(super) fn streamed(mut format: Box<dyn Format>, inbox: Inbox) -> Response {
                 Err(_) => ": keep-alive\n\n".to_owned(),
             };
             if !events.is_empty() {
-                return Some((events, Some((format, inbox))));
+                return Some((events, Some((shared, format, inbox))));
             }
         }
-        let end = match inbox.answer().await {
-            Ok(completions) => format.end(&completions),
-            Err(failure) => {
-                count(&failure);
-                failure.stream_end(format.stream())
-            }
-        };
+        // Shared with the writer's thread, since a failure needs it back.
+        let format = Arc::new(Mutex::new(format));
+        let writer = Arc::clone(&format);
+        let end = write(&shared, inbox, move |completions| writer.lock().end(completions)).await;
+        let end = end.unwrap_or_else(|failure| {
+            count(&failure);
+            failure.stream_end(format.lock().stream())
+        });
         Some((end, None))
     });
     let headers =

@@ -1,29 +1,27 @@
 //! What each route does, and the checks that come before it.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use axum::Router;
-use axum::body::{BodyDataStream, HttpBody};
+use axum::body::BodyDataStream;
 use axum::extract::{Request, State};
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
-use futures_util::StreamExt;
+use futures_util::FutureExt;
 use serde_json::json;
 use subtle::ConstantTimeEq;
 use tokio::sync::oneshot;
-use tokio::time::timeout;
 
 use super::driver::Command;
-use super::job::{Job, mailbox, shutting_down};
+use super::job::{Job, broken, mailbox, shutting_down};
+use super::upload::{Upload, discard};
 use super::{Shared, api, reply};
 use crate::base::Error;
 use crate::running::health::Health;
 use crate::wire::{Api, Failure};
-
-const UPLOAD_TIME: Duration = Duration::from_secs(30);
-const DISCARD_TIME: Duration = Duration::from_secs(2);
 
 type Reply = Result<Response, Failure>;
 
@@ -69,9 +67,15 @@ pub(super) fn router(shared: Arc<Shared>) -> Router {
 
 async fn handle(State(shared): State<Arc<Shared>>, request: Request) -> Response {
     let (head, body) = request.into_parts();
-    let path = head.uri.path();
-    let mut upload = body.into_data_stream();
-    let reply = match Route::find(path) {
+    let mut body = body.into_data_stream();
+    let reply = AssertUnwindSafe(route(shared, &head, &mut body)).catch_unwind().await;
+    discard(body);
+    let api = if head.uri.path().starts_with("/v1/messages") { Api::Messages } else { Api::Completions };
+    reply.unwrap_or_else(|_| Err(broken())).unwrap_or_else(|failure| reply::failed(api, &failure))
+}
+
+async fn route(shared: Arc<Shared>, head: &Parts, body: &mut BodyDataStream) -> Reply {
+    match Route::find(head.uri.path()) {
         route if route != Some(Route::Health) && !is_authorised(&shared, &head.headers) => {
             Err(Failure::new(401, "invalid_api_key", "the API key is missing or wrong"))
         }
@@ -79,19 +83,16 @@ async fn handle(State(shared): State<Arc<Shared>>, request: Request) -> Response
         Some(route) if !route.methods().contains(&head.method.as_str()) => {
             Err(Failure::new(405, "method_not_allowed", format_args!("use {}", route.methods()[0])))
         }
-        Some(Route::Generate(api)) => generate(shared, api, &mut upload).await,
+        Some(Route::Generate(api)) => generate(shared, api, body).await,
         Some(Route::Models) => {
-            Ok(reply::json(StatusCode::OK, &json!({"object": "list", "data": [model(&shared)]})))
+            Ok(reply::json(StatusCode::OK, json!({"object": "list", "data": [model(&shared)]}).to_string()))
         }
         Some(Route::Model(name)) => api::check_model(&shared.server, &name.replace("%2F", "/"))
-            .map(|()| reply::json(StatusCode::OK, &model(&shared))),
+            .map(|()| reply::json(StatusCode::OK, model(&shared).to_string())),
         Some(Route::Health) => Ok(health(&shared)),
         Some(Route::ResetHealth) => reset_health(&shared).await,
         Some(Route::Metrics) => metrics(&shared),
-    };
-    discard(upload);
-    let api = if path.starts_with("/v1/messages") { Api::Messages } else { Api::Completions };
-    reply.unwrap_or_else(|failure| reply::failed(api, &failure))
+    }
 }
 
 fn is_authorised(shared: &Shared, headers: &HeaderMap) -> bool {
@@ -105,37 +106,31 @@ fn is_authorised(shared: &Shared, headers: &HeaderMap) -> bool {
     bearer.into_iter().chain(plain).any(|given| given.ct_eq(key.as_bytes()).into())
 }
 
-async fn generate(shared: Arc<Shared>, api: Api, upload: &mut BodyDataStream) -> Reply {
-    let body = timeout(UPLOAD_TIME, read(upload, shared.server.max_body_bytes))
-        .await
-        .map_err(|_| Failure::new(408, "request_timeout", "the body took too long to arrive"))??;
+async fn generate(shared: Arc<Shared>, api: Api, body: &mut BodyDataStream) -> Reply {
+    let upload = Upload::read(body, &shared).await?;
     if shared.draining.load(Ordering::Relaxed) {
         return Err(shutting_down());
     }
     if let Health::Unhealthy(reason) = &*shared.health.lock() {
         return Err(Error::Unhealthy(reason.clone()).into());
     }
-    let place = Arc::clone(&shared.places)
-        .try_acquire_owned()
-        .map_err(|_| Failure::new(429, "overloaded", "the queue is full"))?;
-    // Parsing cannot be cancelled if the client leaves, so it holds the place in the queue until it ends.
-    let context = Arc::clone(&shared);
-    let (call, place) = off_thread(move || (api::parse(api, &body, &context.server), place)).await?;
-    let api::Call { requests, streamed, format } = call?;
+    let full = || Failure::new(429, "overloaded", "the queue is full");
+    if shared.places.available_permits() == 0 {
+        return Err(full());
+    }
+    let (size, context) = (upload.bytes().len(), Arc::clone(&shared));
+    let parse = move || api::parse(api, upload.bytes(), &context.server, &context.sizes);
+    let api::Call { requests, streamed, format } = shared.parsers.run(size, parse).await??;
 
+    // Taken only now, so that large bodies that wait to be parsed do not fill the queue.
+    let place = Arc::clone(&shared.places).try_acquire_owned().map_err(|_| full())?;
     let (outbox, inbox) = mailbox(place, streamed);
     ask(&shared, |admitted| Command::Submit(Job { requests, admitted, outbox })).await?;
     if streamed {
-        return Ok(reply::streamed(format, inbox));
+        return Ok(reply::streamed(shared, format, inbox));
     }
-    let completions = inbox.answer().await?;
-    let write = move || reply::json(StatusCode::OK, &format.whole(&completions));
-    off_thread(write).await
-}
-
-async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Failure> {
-    let broken = |_| Failure::new(500, "internal_error", "the request could not be processed");
-    tokio::task::spawn_blocking(work).await.map_err(broken)
+    let body = reply::write(&shared, inbox, move |completions| format.whole(completions)).await?;
+    Ok(reply::json(StatusCode::OK, body))
 }
 
 /// Sends a command to the engine's thread, which answers between two steps.
@@ -161,7 +156,7 @@ fn health(shared: &Shared) -> Response {
         Health::Suspect(reason) => (StatusCode::OK, "suspect", Some(reason)),
         Health::Healthy => (StatusCode::OK, "healthy", None),
     };
-    reply::json(code, &json!({"status": status, "reason": reason}))
+    reply::json(code, json!({"status": status, "reason": reason}).to_string())
 }
 
 async fn reset_health(shared: &Shared) -> Reply {
@@ -173,29 +168,4 @@ fn metrics(shared: &Shared) -> Reply {
     let off = || Failure::new(404, "not_found", "this server records no metrics");
     let render = shared.server.metrics.as_ref().ok_or_else(off)?;
     Ok(([("content-type", "text/plain; version=0.0.4; charset=utf-8")], render()).into_response())
-}
-
-/// Reads a request's body. `axum::body::to_bytes` would drop one that is too large, before [`discard`].
-async fn read(upload: &mut BodyDataStream, limit: usize) -> Result<Vec<u8>, Failure> {
-    let too_large = || Failure::new(413, "request_too_large", format_args!("the body is over {limit} bytes"));
-    if HttpBody::size_hint(upload).lower() > limit as u64 {
-        return Err(too_large());
-    }
-    let mut bytes = Vec::new();
-    while let Some(chunk) = upload.next().await {
-        let chunk = chunk.map_err(|_| Failure::new(400, "invalid_request", "the body cannot be read"))?;
-        if chunk.len() > limit - bytes.len() {
-            return Err(too_large());
-        }
-        bytes.extend_from_slice(&chunk);
-    }
-    Ok(bytes)
-}
-
-/// Reads what is left of a body, for a short while. Closing a socket with unread bytes resets it, and a
-/// client that is still sending would see the reset instead of our refusal.
-fn discard(mut upload: BodyDataStream) {
-    if !upload.is_end_stream() {
-        tokio::spawn(timeout(DISCARD_TIME, async move { while let Some(Ok(_)) = upload.next().await {} }));
-    }
 }

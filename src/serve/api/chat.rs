@@ -1,9 +1,12 @@
 //! OpenAI's Chat Completions.
 
+use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::budget::{self, Extras, Sizes};
 use super::chunks::Envelope;
 use super::fields::{Fields, invalid};
+use super::lazy::{Field, Object};
 use super::sampling::Sampling;
 use super::unsupported::check_absent;
 use super::{Format, Parsed, copies, prompt};
@@ -12,7 +15,7 @@ use crate::base::TokenId;
 use crate::generating::engine::{Completion, Delta};
 use crate::rules::end::Finish;
 use crate::serve::Server;
-use crate::wire::Stream;
+use crate::wire::{Api, Stream};
 
 struct Chat {
     envelope: Envelope,
@@ -20,61 +23,65 @@ struct Chat {
     logprobs: bool,
 }
 
-pub(super) fn parse(mut fields: Fields, server: &Server, streamed: bool) -> Parsed {
+pub(super) fn parse(mut fields: Fields, server: &Server, sizes: &Sizes, streamed: bool) -> Parsed {
     check_absent(&fields, &["echo", "add_special_tokens"], "on this route")?;
-    let max_tokens = fields.take("max_completion_tokens")?.or(fields.take("max_tokens")?);
     let logprobs = fields.take("logprobs")?.unwrap_or(false);
     let top = fields.take("top_logprobs")?.unwrap_or(0);
     if top > 0 && !logprobs {
         return Err(invalid("top_logprobs", "it needs logprobs to be true"));
     }
-    let sampling = Sampling::parse(&mut fields, server, max_tokens, logprobs.then_some(top))?;
+    let mut sampling = Sampling::parse(&mut fields, server, Api::ChatCompletions, logprobs.then_some(top))?;
     copies::check_lists(server, &sampling, sampling.n)?;
     let names = ("chatcmpl-", if streamed { "chat.completion.chunk" } else { "chat.completion" });
     let envelope = Envelope::parse(&mut fields, server, names, sampling.stop.clone(), streamed)?;
-    let prompt = prompt::conversation(server, None, "messages", &fields.require::<Vec<Value>>("messages")?)?;
+    let turns: Vec<Value> = fields.require("messages")?;
+    let prompt = prompt::conversation(server, sizes, None, "messages", &turns)?;
+    let extras = Extras {
+        streamed,
+        once: 0,
+        per_prompt_token: envelope.about_prompt_bytes(sizes),
+        per_token: sizes.listed_logprobs(sampling.params.logprobs()),
+    };
+    budget::fit(server, sizes, &mut sampling, &[&prompt], extras)?;
     let request = sampling.request(prompt).with_prompt_logprobs(envelope.prompt_logprobs);
     Ok((vec![request], Box::new(Chat { envelope, n: sampling.n, logprobs })))
 }
 
 impl Chat {
-    fn choice(&self, index: usize, ids: &[TokenId], logprobs: &[Logprobs], finish: Option<Finish>) -> Value {
-        let mut choice = self.envelope.choice(index, ids, finish);
-        if self.logprobs {
-            choice["logprobs"]["content"] = self.envelope.writer.entries(ids, logprobs);
-        }
-        choice
+    fn choice(
+        &self,
+        index: usize,
+        ids: &[TokenId],
+        logprobs: &[Logprobs],
+        finish: Option<Finish>,
+    ) -> impl Serialize {
+        let logprobs = self.logprobs.then(|| Field("content", self.envelope.writer.entries(ids, logprobs)));
+        self.envelope.choice(index, ids, finish).with("logprobs", logprobs)
     }
 }
 
 impl Format for Chat {
-    fn whole(&self, completions: &[Completion]) -> Value {
+    fn whole(&self, completions: &[&Completion]) -> String {
         let choices = completions[0].choices.iter().enumerate().map(|(index, it)| {
-            let mut choice = self.choice(index, &it.token_ids, &it.logprobs, Some(it.finish));
-            choice["message"] = json!({"role": "assistant", "content": it.text, "refusal": null});
-            choice
+            let message = json!({"role": "assistant", "content": it.text, "refusal": null});
+            self.choice(index, &it.token_ids, &it.logprobs, Some(it.finish)).with("message", message)
         });
-        let mut reply = self.envelope.whole(choices.collect(), completions);
-        self.envelope.describe_prompt(&mut reply, &completions[0]);
-        reply
+        self.envelope.whole(choices, completions).join(self.envelope.about_prompt(completions[0])).to_json()
     }
 
     fn start(&mut self) -> String {
-        let opening = |index| {
-            let mut choice = self.envelope.choice(index, &[], None);
-            choice["delta"] = json!({"role": "assistant", "content": ""});
-            self.envelope.chunk(choice)
-        };
-        (0..self.n).map(opening).collect()
+        let opening = json!({"logprobs": null, "delta": {"role": "assistant", "content": ""}});
+        (0..self.n)
+            .map(|index| self.envelope.chunk(self.envelope.choice(index, &[], None).join(&opening)))
+            .collect()
     }
 
     fn delta(&mut self, delta: &Delta) -> String {
-        let mut choice = self.choice(delta.index, &delta.token_ids, &delta.logprobs, delta.finish);
-        choice["delta"] = json!({"content": delta.text});
-        self.envelope.chunk(choice)
+        let choice = self.choice(delta.index, &delta.token_ids, &delta.logprobs, delta.finish);
+        self.envelope.chunk(choice.with("delta", Field("content", &delta.text)))
     }
 
-    fn end(&mut self, completions: &[Completion]) -> String {
+    fn end(&mut self, completions: &[&Completion]) -> String {
         self.envelope.end(completions)
     }
 

@@ -1,11 +1,14 @@
 //! What Chat Completions and Completions have in common: a list of choices, whole or in chunks.
 
+use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::budget::{ID_BYTES, Sizes};
 use super::fields::{Fields, typed};
+use super::lazy::{Field, List, Object};
 use super::logprobs::LogprobWriter;
 use super::unsupported::check_absent;
-use super::{Identity, is_corrupted, marked, usage};
+use super::{Identity, is_corrupted, mark, usage};
 use crate::base::TokenId;
 use crate::generating::engine::Completion;
 use crate::rules::end::Finish;
@@ -48,53 +51,54 @@ impl Envelope {
     }
 
     /// A choice, still without its text and logprobs.
-    pub fn choice(&self, index: usize, token_ids: &[TokenId], finish: Option<Finish>) -> Value {
+    pub fn choice(&self, index: usize, token_ids: &[TokenId], finish: Option<Finish>) -> impl Serialize {
         let stop_reason = match finish {
             Some(Finish::StopString(stop)) => json!(self.stop.get(stop)),
             Some(Finish::StopToken(id)) => json!(id),
             _ => Value::Null,
         };
         let reason = finish.as_ref().map(Finish::reason);
-        let mut choice =
-            json!({"index": index, "logprobs": null, "finish_reason": reason, "stop_reason": stop_reason});
-        if self.token_ids {
-            choice["token_ids"] = json!(token_ids);
-        }
-        choice
+        json!({"index": index, "finish_reason": reason, "stop_reason": stop_reason})
+            .join(self.token_ids.then_some(Field("token_ids", token_ids)))
     }
 
-    /// Adds what was asked for about the prompt.
-    pub fn describe_prompt(&self, to: &mut Value, completion: &Completion) {
+    /// The fields that were asked for about the prompt.
+    pub fn about_prompt(&self, completion: &Completion) -> impl Serialize {
         let ids = &completion.prompt_token_ids;
-        if self.token_ids {
-            to["prompt_token_ids"] = json!(ids);
-        }
-        if let Some(top) = self.prompt_logprobs {
-            to["prompt_logprobs"] = self.writer.prompt(ids, &completion.prompt_logprobs, top);
-        }
+        let logprobs =
+            self.prompt_logprobs.map(|top| self.writer.prompt(ids, &completion.prompt_logprobs, top));
+        let logprobs = logprobs.map(|logprobs| Field("prompt_logprobs", logprobs));
+        self.token_ids.then_some(Field("prompt_token_ids", ids)).join(logprobs)
     }
 
-    fn wrap(&self, choices: Vec<Value>) -> Value {
+    /// The most bytes that those take for each of its tokens.
+    pub fn about_prompt_bytes(&self, sizes: &Sizes) -> usize {
+        usize::from(self.token_ids) * ID_BYTES + sizes.named_logprobs(self.prompt_logprobs)
+    }
+
+    fn wrap(&self, choices: impl Serialize) -> impl Serialize {
         let Identity { id, model, created } = &self.identity;
-        let mut reply = json!({"id": id, "object": self.object, "created": created, "model": model});
-        reply["choices"] = choices.into();
-        reply
+        json!({"id": id, "object": self.object, "created": created, "model": model}).with("choices", choices)
     }
 
-    pub fn whole(&self, choices: Vec<Value>, completions: &[Completion]) -> Value {
-        let (mut reply, (input, output)) = (self.wrap(choices), usage(completions));
-        reply["usage"] =
+    pub fn whole(
+        &self,
+        choices: impl Iterator<Item: Serialize> + Clone,
+        completions: &[&Completion],
+    ) -> impl Serialize {
+        let (input, output) = usage(completions);
+        let usage =
             json!({"prompt_tokens": input, "completion_tokens": output, "total_tokens": input + output});
-        marked(reply, completions)
+        self.wrap(List(choices)).with("usage", usage).join(mark(completions))
     }
 
-    pub fn chunk(&self, choice: Value) -> String {
-        event(None, &self.wrap(vec![choice]).to_string())
+    pub fn chunk(&self, choice: impl Serialize) -> String {
+        event(None, &self.wrap([choice]).to_json())
     }
 
-    pub fn end(&self, completions: &[Completion]) -> String {
+    pub fn end(&self, completions: &[&Completion]) -> String {
         if self.include_usage || is_corrupted(completions) {
-            return event(None, &self.whole(Vec::new(), completions).to_string()) + DONE;
+            return event(None, &self.whole(std::iter::empty::<()>(), completions).to_json()) + DONE;
         }
         DONE.to_owned()
     }

@@ -2,17 +2,18 @@
 
 use serde_json::Value;
 
+use super::budget::{self, Extras, Sizes};
 use super::chunks::Envelope;
 use super::fields::{Fields, invalid, typed, unsupported};
+use super::lazy::Object;
 use super::sampling::{MAX_SEQUENCES, Sampling};
+use super::unsupported::check_absent;
 use super::{Format, Parsed, copies, prompt};
 use crate::backend::logprobs::Logprobs;
 use crate::base::TokenId;
 use crate::generating::engine::{Completion, Delta};
 use crate::serve::Server;
-use crate::wire::Stream;
-
-const DEFAULT_MAX_TOKENS: usize = 16;
+use crate::wire::{Api, Stream};
 
 struct Completions {
     envelope: Envelope,
@@ -22,15 +23,15 @@ struct Completions {
     offsets: Vec<usize>,
 }
 
-pub(super) fn parse(mut fields: Fields, server: &Server, streamed: bool) -> Parsed {
-    let max_tokens = fields.take("max_tokens")?.unwrap_or(DEFAULT_MAX_TOKENS);
+pub(super) fn parse(mut fields: Fields, server: &Server, sizes: &Sizes, streamed: bool) -> Parsed {
+    check_absent(&fields, &["top_logprobs"], "on this route, where logprobs is their number")?;
     let logprobs: Option<usize> = fields.take("logprobs")?;
     let echo = fields.take("echo")?.unwrap_or(false);
     if streamed && echo && logprobs.is_some() {
         return Err(unsupported("echo", "echo with logprobs in a stream"));
     }
     let special = fields.take("add_special_tokens")?.unwrap_or(true);
-    let sampling = Sampling::parse(&mut fields, server, Some(max_tokens), logprobs)?;
+    let mut sampling = Sampling::parse(&mut fields, server, Api::Completions, logprobs)?;
     let names = ("cmpl-", "text_completion");
     let envelope = Envelope::parse(&mut fields, server, names, sampling.stop.clone(), streamed)?;
 
@@ -46,15 +47,20 @@ pub(super) fn parse(mut fields: Fields, server: &Server, streamed: bool) -> Pars
         ));
     }
     copies::check_lists(server, &sampling, sequences)?;
+    let encode = |prompt| match prompt {
+        Value::String(text) => prompt::completion(server, sizes, &text, special),
+        ids => prompt::fitting(sizes, typed("prompt", ids)?),
+    };
+    let prompts = prompts.into_iter().map(encode).collect::<Result<Vec<_>, _>>()?;
+    let per_token = sizes.named_logprobs(logprobs);
+    let echoed = if echo { sizes.as_string + per_token } else { 0 };
+    let per_prompt_token = sampling.n * (echoed + envelope.about_prompt_bytes(sizes));
+    let extras = Extras { streamed, once: 0, per_prompt_token, per_token };
+    budget::fit(server, sizes, &mut sampling, &Vec::from_iter(prompts.iter().map(Vec::as_slice)), extras)?;
+
     let scored = envelope.prompt_logprobs.max(logprobs.filter(|_| echo));
-    let mut requests = Vec::new();
-    for prompt in prompts {
-        let ids = match prompt {
-            Value::String(text) => prompt::encode(server, "prompt", &text, special)?,
-            ids => typed("prompt", ids)?,
-        };
-        requests.push(sampling.request(ids).with_echo(echo).with_prompt_logprobs(scored));
-    }
+    let request = |ids| sampling.request(ids).with_echo(echo).with_prompt_logprobs(scored);
+    let requests: Vec<_> = prompts.into_iter().map(request).collect();
     copies::check_prompt_logprobs(server, &requests)?;
     Ok((requests, Box::new(Completions { envelope, logprobs, echo, offsets: vec![0; sequences] })))
 }
@@ -62,43 +68,39 @@ pub(super) fn parse(mut fields: Fields, server: &Server, streamed: bool) -> Pars
 fn paired<'a>(
     ids: &'a [TokenId],
     logprobs: &'a [Logprobs],
-) -> impl Iterator<Item = (TokenId, Option<&'a Logprobs>)> {
+) -> impl Iterator<Item = (TokenId, Option<&'a Logprobs>)> + Clone {
     // A prompt's first token has no logprob.
     let missing = std::iter::repeat_n(None, ids.len().saturating_sub(logprobs.len()));
     ids.iter().copied().zip(missing.chain(logprobs.iter().map(Some)))
 }
 
 impl Format for Completions {
-    fn whole(&self, completions: &[Completion]) -> Value {
-        let mut choices = Vec::new();
-        for completion in completions {
-            for it in &completion.choices {
-                let mut choice = self.envelope.choice(choices.len(), &it.token_ids, Some(it.finish));
-                choice["text"] = it.text.as_str().into();
-                if let Some(top) = self.logprobs {
-                    let echoed = if self.echo { &completion.prompt_token_ids[..] } else { &[] };
-                    let tokens = paired(echoed, &completion.prompt_logprobs)
-                        .chain(paired(&it.token_ids, &it.logprobs));
-                    choice["logprobs"] = self.envelope.writer.columns(tokens, top, &mut 0);
-                }
-                self.envelope.describe_prompt(&mut choice, completion);
-                choices.push(choice);
-            }
-        }
-        self.envelope.whole(choices, completions)
+    fn whole(&self, completions: &[&Completion]) -> String {
+        let sequences = completions.iter().flat_map(|&of| of.choices.iter().map(move |it| (of, it)));
+        let choices = sequences.enumerate().map(|(index, (completion, it))| {
+            let echoed = if self.echo { &completion.prompt_token_ids[..] } else { &[] };
+            let tokens =
+                paired(echoed, &completion.prompt_logprobs).chain(paired(&it.token_ids, &it.logprobs));
+            (self.envelope.choice(index, &it.token_ids, Some(it.finish)))
+                .with("text", &it.text)
+                .with("logprobs", self.logprobs.map(|top| self.envelope.writer.columns(tokens, top, 0)))
+                .join(self.envelope.about_prompt(completion))
+        });
+        self.envelope.whole(choices, completions).to_json()
     }
 
     fn delta(&mut self, delta: &Delta) -> String {
-        let mut choice = self.envelope.choice(delta.index, &delta.token_ids, delta.finish);
-        choice["text"] = delta.text.as_str().into();
-        if let Some(top) = self.logprobs {
-            let tokens = paired(&delta.token_ids, &delta.logprobs);
-            choice["logprobs"] = self.envelope.writer.columns(tokens, top, &mut self.offsets[delta.index]);
-        }
-        self.envelope.chunk(choice)
+        let (writer, offset) = (&self.envelope.writer, &mut self.offsets[delta.index]);
+        let logprobs = self.logprobs.map(|top| {
+            let before = *offset;
+            *offset += delta.token_ids.iter().map(|&id| writer.characters(id)).sum::<usize>();
+            writer.columns(paired(&delta.token_ids, &delta.logprobs), top, before)
+        });
+        let choice = self.envelope.choice(delta.index, &delta.token_ids, delta.finish);
+        self.envelope.chunk(choice.with("text", &delta.text).with("logprobs", logprobs))
     }
 
-    fn end(&mut self, completions: &[Completion]) -> String {
+    fn end(&mut self, completions: &[&Completion]) -> String {
         self.envelope.end(completions)
     }
 

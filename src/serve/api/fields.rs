@@ -27,6 +27,10 @@ impl Fields {
         names.try_fold(outer, |value, name| value.get(name)).filter(|value| !value.is_null())
     }
 
+    pub fn put(&mut self, name: &str, value: Value) {
+        self.0.insert(name.to_owned(), value);
+    }
+
     pub fn take_value(&mut self, name: &str) -> Option<Value> {
         self.0.remove(name).filter(|value| !value.is_null())
     }

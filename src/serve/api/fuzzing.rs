@@ -14,7 +14,8 @@ impl Server {
         api: Api,
         body: &[u8],
     ) -> Result<String, Failure> {
-        let super::Call { requests, streamed, mut format } = super::parse(api, body, self)?;
+        let super::Call { requests, streamed, mut format } =
+            super::parse(api, body, self, &super::Sizes::new(self, engine))?;
         let n = requests[0].n();
         let submitted: Vec<_> = requests.into_iter().map(|request| engine.submit(request)).collect();
         let ids: Vec<_> = submitted.iter().map(|it| it.as_ref().ok().map(RequestHandle::id)).collect();
@@ -31,6 +32,7 @@ impl Server {
         for handle in submitted {
             completions.push(engine.wait(&handle?)?.clone());
         }
-        Ok(if streamed { events + &format.end(&completions) } else { format.whole(&completions).to_string() })
+        let completions = Vec::from_iter(&completions);
+        Ok(if streamed { events + &format.end(&completions) } else { format.whole(&completions) })
     }
 }

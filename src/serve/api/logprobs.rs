@@ -3,9 +3,11 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use serde_json::{Map, Value, json};
+use serde::Serialize;
+use serde_json::Map;
 
 use super::fields::Fields;
+use super::lazy::{Field, List, Object, Pairs};
 use crate::backend::logprobs::Logprobs;
 use crate::base::TokenId;
 use crate::generating::text::Vocabulary;
@@ -37,61 +39,78 @@ impl LogprobWriter {
     /// A token that is only part of a character is spelled out, so that no two share a name.
     fn name(&self, id: TokenId) -> String {
         String::from_utf8(self.bytes(id).into_owned()).unwrap_or_else(|partial| {
-            partial.as_bytes().iter().fold("bytes:".to_owned(), |name, byte| format!("{name}\\x{byte:02x}"))
+            partial.as_bytes().iter().fold("bytes:".to_owned(), |name, byte| name + &format!("\\x{byte:02x}"))
         })
     }
 
     /// One object for each token, as on Chat Completions and Responses.
-    pub fn entries(&self, ids: &[TokenId], logprobs: &[Logprobs]) -> Value {
-        let entry = |id, logprob| json!({"token": self.name(id), "logprob": number(logprob), "bytes": self.bytes(id)});
-        let with_top = |(&id, logprobs): (&TokenId, &Logprobs)| {
-            let mut sampled = entry(id, logprobs.logprob());
-            sampled["top_logprobs"] =
-                logprobs.top().iter().map(|&(id, logprob)| entry(id, logprob)).collect();
-            sampled
+    pub fn entries(&self, ids: &[TokenId], logprobs: &[Logprobs]) -> impl Serialize {
+        let entry = move |id, logprob| Entry {
+            token: self.name(id),
+            logprob: number(logprob),
+            bytes: self.bytes(id),
         };
-        ids.iter().zip(logprobs).map(with_top).collect()
+        List(ids.iter().zip(logprobs).map(move |(&id, logprobs)| {
+            let top = logprobs.top().iter().map(move |&(id, logprob)| entry(id, logprob));
+            entry(id, logprobs.logprob()).with("top_logprobs", List(top))
+        }))
     }
 
-    /// Parallel lists, as on Completions. `offset` counts the characters of the tokens so far.
+    /// The characters in a token. Each is counted at its first byte.
+    pub fn characters(&self, id: TokenId) -> usize {
+        self.bytes(id).iter().filter(|&&byte| byte & 0xC0 != 0x80).count()
+    }
+
+    /// Parallel lists, as on Completions. `offset` is the number of characters before the first token.
     pub fn columns<'a>(
         &self,
-        tokens: impl Iterator<Item = (TokenId, Option<&'a Logprobs>)>,
+        tokens: impl Iterator<Item = (TokenId, Option<&'a Logprobs>)> + Clone,
         top: usize,
-        offset: &mut usize,
-    ) -> Value {
-        let (mut names, mut sampled, mut tops, mut offsets) = (vec![], vec![], vec![], vec![]);
-        for (id, logprobs) in tokens {
-            names.push(self.name(id));
-            sampled.push(logprobs.map(|logprobs| number(logprobs.logprob())));
-            tops.push(logprobs.map(|logprobs| {
-                let best = logprobs.top().iter().take(top).copied().chain([(id, logprobs.logprob())]);
-                best.map(|(id, logprob)| (self.name(id), number(logprob))).collect::<Map<_, _>>()
-            }));
-            offsets.push(*offset);
-            // Each character is counted at its first byte.
-            *offset += self.bytes(id).iter().filter(|&&byte| byte & 0xC0 != 0x80).count();
-        }
-        json!({"tokens": names, "token_logprobs": sampled, "top_logprobs": tops, "text_offset": offsets})
+        offset: usize,
+    ) -> impl Serialize {
+        // A map for one position at a time, since two ids can have one name.
+        let best = move |id, logprobs: &Logprobs| {
+            let best = logprobs.top().iter().take(top).copied().chain([(id, logprobs.logprob())]);
+            best.map(|(id, logprob)| (self.name(id), number(logprob).into())).collect::<Map<_, _>>()
+        };
+        let offsets = tokens.clone().scan(offset, move |offset, (id, _)| {
+            Some(std::mem::replace(offset, *offset + self.characters(id)))
+        });
+        Field("tokens", List(tokens.clone().map(move |(id, _)| self.name(id))))
+            .with("token_logprobs", List(tokens.clone().map(|(_, it)| it.map(|it| number(it.logprob())))))
+            .with("top_logprobs", List(tokens.map(move |(id, it)| it.map(|it| best(id, it)))))
+            .with("text_offset", List(offsets))
     }
 
     /// vLLM's `prompt_logprobs`: null for the first token, then a map by id for each other.
-    pub fn prompt(&self, ids: &[TokenId], logprobs: &[Logprobs], top: usize) -> Value {
-        let position = |(&id, logprobs): (&TokenId, &Logprobs)| {
+    pub fn prompt(&self, ids: &[TokenId], logprobs: &[Logprobs], top: usize) -> impl Serialize {
+        let positions = ids.iter().skip(1).zip(logprobs).map(move |(&id, logprobs)| {
             let best = logprobs.top().iter().take(top).copied().zip(1..);
-            let entries =
-                best.chain([((id, logprobs.logprob()), logprobs.rank())]).map(|((id, logprob), rank)| {
-                    (
-                        id.to_string(),
-                        json!({"logprob": number(logprob), "rank": rank, "decoded_token": self.name(id)}),
-                    )
-                });
-            Value::Object(entries.collect())
-        };
-        std::iter::once(Value::Null).chain(ids.iter().skip(1).zip(logprobs).map(position)).collect()
+            let listed = best.clone().any(|((other, _), _)| other == id);
+            let own = (!listed).then_some(((id, logprobs.logprob()), logprobs.rank()));
+            Some(Pairs(best.chain(own).map(move |((id, logprob), rank)| {
+                (id, Ranked { logprob: number(logprob), rank, decoded_token: self.name(id) })
+            })))
+        });
+        List(std::iter::once(()).map(|()| None).chain(positions))
     }
 }
 
-fn number(logprob: f32) -> Value {
+#[derive(Serialize)]
+struct Entry<'a> {
+    token: String,
+    logprob: f64,
+    bytes: Cow<'a, [u8]>,
+}
+
+#[derive(Serialize)]
+struct Ranked {
+    logprob: f64,
+    rank: usize,
+    decoded_token: String,
+}
+
+/// Widened, so that a client that reads doubles gets the exact value.
+fn number(logprob: f32) -> f64 {
     logprob.max(FLOOR).into()
 }

@@ -2,14 +2,16 @@
 
 use serde_json::{Value, json};
 
+use super::budget::{self, Extras, Sizes};
 use super::fields::{Fields, unsupported};
+use super::lazy::Object;
 use super::sampling::Sampling;
 use super::unsupported::check_absent;
-use super::{Format, Identity, Parsed, is_cut_short, marked, prompt, typed_event, usage};
+use super::{Format, Identity, Parsed, is_cut_short, mark, prompt, typed_event, usage};
 use crate::generating::engine::{Completion, Delta};
 use crate::rules::end::Finish;
 use crate::serve::Server;
-use crate::wire::Stream;
+use crate::wire::{Api, Stream, event};
 
 struct Messages {
     identity: Identity,
@@ -17,17 +19,19 @@ struct Messages {
     input_tokens: usize,
 }
 
-pub(super) fn parse(mut fields: Fields, server: &Server) -> Parsed {
-    check_absent(&fields, &["echo", "add_special_tokens", "logprobs", "prompt_logprobs"], "on this route")?;
-    let max_tokens = fields.require("max_tokens")?;
-    let sampling = Sampling::parse(&mut fields, server, Some(max_tokens), None)?.single()?;
+pub(super) fn parse(mut fields: Fields, server: &Server, sizes: &Sizes, streamed: bool) -> Parsed {
+    let foreign =
+        ["echo", "add_special_tokens", "logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids"];
+    check_absent(&fields, &foreign, "on this route")?;
+    let mut sampling = Sampling::parse(&mut fields, server, Api::Messages, None)?.single()?;
     let system = fields.take_value("system").map(|system| prompt::text("system", &system)).transpose()?;
     let turns: Vec<Value> = fields.require("messages")?;
     // On this API a last turn by the assistant is to be continued, and the template would close it.
     if turns.last().is_some_and(|turn| turn["role"] == "assistant") {
         return Err(unsupported("messages", "an assistant prefill"));
     }
-    let prompt = prompt::conversation(server, system, "messages", &turns)?;
+    let prompt = prompt::conversation(server, sizes, system, "messages", &turns)?;
+    budget::fit(server, sizes, &mut sampling, &[&prompt], Extras { streamed, ..Extras::default() })?;
     let format = Messages {
         identity: Identity::new("msg_", server),
         stop: sampling.stop.clone(),
@@ -57,12 +61,12 @@ impl Messages {
 }
 
 impl Format for Messages {
-    fn whole(&self, completions: &[Completion]) -> Value {
+    fn whole(&self, completions: &[&Completion]) -> String {
         let (mut message, choice) = (self.empty_message(), &completions[0].choices[0]);
         message["content"] = json!([{"type": "text", "text": choice.text}]);
         message["usage"]["output_tokens"] = usage(completions).1.into();
         self.describe_stop(&mut message, choice.finish);
-        marked(message, completions)
+        message.join(mark(completions)).to_json()
     }
 
     fn start(&mut self) -> String {
@@ -82,13 +86,14 @@ impl Format for Messages {
         typed_event(&json!({"type": "content_block_delta", "index": 0, "delta": text}))
     }
 
-    fn end(&mut self, completions: &[Completion]) -> String {
+    fn end(&mut self, completions: &[&Completion]) -> String {
         let (input, output) = usage(completions);
         let mut last =
             json!({"type": "message_delta", "usage": {"input_tokens": input, "output_tokens": output}});
         self.describe_stop(&mut last["delta"], completions[0].choices[0].finish);
         let block = json!({"type": "content_block_stop", "index": 0});
-        [block, marked(last, completions), json!({"type": "message_stop"})].iter().map(typed_event).collect()
+        let last = event(Some("message_delta"), &last.join(mark(completions)).to_json());
+        [typed_event(&block), last, typed_event(&json!({"type": "message_stop"}))].concat()
     }
 
     fn stream(&self) -> Stream<'_> {

@@ -1,5 +1,7 @@
 //! The four APIs: from a body to the engine's requests, and from their results to a reply.
 
+mod aliases;
+mod budget;
 mod chat;
 mod chunks;
 mod completions;
@@ -7,6 +9,7 @@ mod copies;
 mod fields;
 #[cfg(fuzzing)]
 mod fuzzing;
+mod lazy;
 mod logprobs;
 mod messages;
 mod prompt;
@@ -17,13 +20,17 @@ mod unsupported;
 use std::hash::{BuildHasher, RandomState};
 use std::time::SystemTime;
 
+use serde::Serialize;
 use serde_json::Value;
 
 use super::Server;
+use crate::backend::logprobs::Logprobs;
 use crate::generating::engine::{Completion, Delta, Request};
 use crate::rules::end::Finish;
 use crate::wire::{self, Api, Failure, Stream};
+pub(super) use budget::Sizes;
 use fields::Fields;
+use lazy::Field;
 
 /// A request that has been understood.
 pub(super) struct Call {
@@ -35,28 +42,29 @@ pub(super) struct Call {
 
 /// Writes one reply that succeeds: either `whole`, or the events of `start`, each `delta` and `end`.
 pub(super) trait Format: Send {
-    fn whole(&self, completions: &[Completion]) -> Value;
+    fn whole(&self, completions: &[&Completion]) -> String;
     fn start(&mut self) -> String {
         String::new()
     }
     fn delta(&mut self, delta: &Delta) -> String;
-    fn end(&mut self, completions: &[Completion]) -> String;
+    fn end(&mut self, completions: &[&Completion]) -> String;
     /// Where the stream stands, for a failure to end it.
     fn stream(&self) -> Stream<'_>;
 }
 
-pub(super) fn parse(api: Api, body: &[u8], server: &Server) -> Result<Call, Failure> {
+pub(super) fn parse(api: Api, body: &[u8], server: &Server, sizes: &Sizes) -> Result<Call, Failure> {
     let mut fields = Fields::parse(body)?;
     if let Some(model) = fields.take::<String>("model")? {
         check_model(server, &model)?;
     }
     unsupported::check(&fields)?;
+    aliases::resolve(&mut fields, api)?;
     let streamed = fields.take("stream")?.unwrap_or(false);
     let (requests, format) = match api {
-        Api::ChatCompletions => chat::parse(fields, server, streamed),
-        Api::Completions => completions::parse(fields, server, streamed),
-        Api::Responses => responses::parse(fields, server),
-        Api::Messages => messages::parse(fields, server),
+        Api::ChatCompletions => chat::parse(fields, server, sizes, streamed),
+        Api::Completions => completions::parse(fields, server, sizes, streamed),
+        Api::Responses => responses::parse(fields, server, sizes, streamed),
+        Api::Messages => messages::parse(fields, server, sizes, streamed),
     }?;
     Ok(Call { requests, streamed, format })
 }
@@ -94,22 +102,29 @@ fn new_id(prefix: &str) -> String {
     format!("{prefix}{:016x}{:016x}", random.hash_one(0), random.hash_one(1))
 }
 
+/// About the bytes of a reply, for the choice of its lane.
+pub(super) fn rough_size(completions: &[&Completion]) -> usize {
+    let logprobs = |list: &[Logprobs]| list.len() * list.first().map_or(0, |it| 64 * (1 + it.top().len()));
+    let size = |completion: &&Completion| {
+        let prompt = completion.prompt_token_ids.len() + logprobs(&completion.prompt_logprobs);
+        completion.choices.iter().map(|it| prompt + it.text.len() + logprobs(&it.logprobs)).sum::<usize>()
+    };
+    completions.iter().map(size).sum()
+}
+
 /// Tokens in and out.
-fn usage(completions: &[Completion]) -> (usize, usize) {
+fn usage(completions: &[&Completion]) -> (usize, usize) {
     let choices = completions.iter().flat_map(|completion| &completion.choices);
     let input = completions.iter().map(|completion| completion.prompt_token_ids.len()).sum();
     (input, choices.map(|choice| choice.token_ids.len()).sum())
 }
 
-/// Marks a reply that went past corrupt rows, which only `NanPolicy::Observe` allows.
-fn marked(mut reply: Value, completions: &[Completion]) -> Value {
-    if is_corrupted(completions) {
-        reply["corrupted"] = true.into();
-    }
-    reply
+/// The mark of a reply that went past corrupt rows, which only `NanPolicy::Observe` allows.
+fn mark(completions: &[&Completion]) -> Option<impl Serialize + use<>> {
+    is_corrupted(completions).then_some(Field("corrupted", true))
 }
 
-fn is_corrupted(completions: &[Completion]) -> bool {
+fn is_corrupted(completions: &[&Completion]) -> bool {
     completions.iter().flat_map(|completion| &completion.choices).any(|choice| choice.corrupted)
 }
 

@@ -3,16 +3,18 @@
 use serde_json::Value;
 
 use super::fields::{Fields, invalid, typed, unsupported};
-use super::prompt;
+use super::{aliases, prompt};
 use crate::base::TokenId;
-use crate::base::limits::MAX_WORDS;
+use crate::base::limits::{MAX_WORD_TOKENS, MAX_WORDS};
 use crate::generating::engine::Request;
 use crate::rules::params::{ParamOverrides, SamplingParams};
 use crate::serve::Server;
-use crate::wire::Failure;
+use crate::wire::{Api, Failure};
 
 /// Sequences in one HTTP request, as on OpenAI's API.
 pub(super) const MAX_SEQUENCES: usize = 128;
+/// `max_tokens` on Completions, as on OpenAI's API.
+const COMPLETIONS_MAX_TOKENS: usize = 16;
 
 /// The parameters that HTTP spells in its own way. The others are read under their names, as they are.
 const SPELLED_OTHERWISE: [&str; 4] = ["seed", "bad_words", "max_tokens", "logprobs"];
@@ -21,6 +23,8 @@ pub(super) struct Sampling {
     pub params: SamplingParams,
     pub stop: Vec<String>,
     pub n: usize,
+    /// What the route calls `max_tokens`.
+    pub length_field: &'static str,
     include_stop_str_in_output: bool,
     skip_special_tokens: bool,
 }
@@ -29,9 +33,15 @@ impl Sampling {
     pub fn parse(
         fields: &mut Fields,
         server: &Server,
-        max_tokens: Option<usize>,
+        api: Api,
         logprobs: Option<usize>,
     ) -> Result<Self, Failure> {
+        let length_field = aliases::length_field(fields, api);
+        let max_tokens = match api {
+            Api::ChatCompletions | Api::Responses => fields.take(length_field)?,
+            Api::Completions => fields.take(length_field)?.or(Some(COMPLETIONS_MAX_TOKENS)),
+            Api::Messages => Some(fields.require(length_field)?),
+        };
         let names =
             SamplingParams::keys().map(|(name, _)| name).filter(|name| !SPELLED_OTHERWISE.contains(name));
         let given = names.filter_map(|name| Some((name, fields.take_value(name)?))).collect::<Value>();
@@ -58,15 +68,17 @@ impl Sampling {
                 None => {}
             }
         }
+        let params = given.over(server.default_params.clone());
+        check_penalty_window(fields, &params)?;
         Ok(Self {
-            params: given
-                .over(server.default_params.clone())
+            params: params
                 .with_seed(seed)
                 .with_bad_words(bad_words(fields, server)?)
                 .with_max_tokens(max_tokens)
                 .with_logprobs(logprobs),
             stop,
             n,
+            length_field,
             include_stop_str_in_output: fields.take("include_stop_str_in_output")?.unwrap_or(false),
             skip_special_tokens: fields.take("skip_special_tokens")?.unwrap_or(true),
         })
@@ -86,18 +98,37 @@ impl Sampling {
     }
 }
 
+/// Our penalties count all tokens. llama.cpp's window passes only where it makes no difference.
+fn check_penalty_window(fields: &Fields, params: &SamplingParams) -> Result<(), Failure> {
+    const NAME: &str = "repeat_last_n";
+    let penalties =
+        [params.repetition_penalty() - 1.0, params.frequency_penalty(), params.presence_penalty()];
+    if penalties != [0.0; 3] && fields.peek(NAME).is_some_and(|window| window != -1) {
+        return Err(unsupported(NAME, "a repeat_last_n other than -1 while a penalty is on"));
+    }
+    Ok(())
+}
+
 /// Each is a list of ids, or a text, which is banned with and without a space before it.
 fn bad_words(fields: &mut Fields, server: &Server) -> Result<Vec<Vec<TokenId>>, Failure> {
     const NAME: &str = "bad_words";
     let given: Vec<Value> = fields.take(NAME)?.unwrap_or_default();
-    crate::base::check_count(NAME, given.len(), MAX_WORDS)?;
+    let (count, texts) = (given.len(), given.iter().filter(|word| word.is_string()).count());
+    if texts > 0 && count + texts > MAX_WORDS {
+        let expected = format_args!("at most {} texts or {MAX_WORDS} lists of ids", MAX_WORDS / 2);
+        let why = "a text counts twice, as it is banned with and without a space before it";
+        return Err(invalid(NAME, format_args!("got {count} words, expected {expected}: {why}")));
+    }
+    crate::base::check_count(NAME, count, MAX_WORDS)?;
+    let encode = |text: &str| {
+        let long = || invalid(NAME, format_args!("got a word of over {MAX_WORD_TOKENS} tokens"));
+        let ids = prompt::encode(server, NAME, text, false, MAX_WORD_TOKENS)?;
+        ids.filter(|ids| ids.len() <= MAX_WORD_TOKENS).ok_or_else(long)
+    };
     let mut words = Vec::new();
     for word in given {
         match word.as_str().map(str::trim_start) {
-            Some(text) => {
-                words.push(prompt::encode(server, NAME, text, false)?);
-                words.push(prompt::encode(server, NAME, &format!(" {text}"), false)?);
-            }
+            Some(text) => words.extend([encode(text)?, encode(&format!(" {text}"))?]),
             None => words.push(typed(NAME, word)?),
         }
     }

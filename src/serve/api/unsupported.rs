@@ -36,7 +36,7 @@ const FIELDS: &[(&str, &[&str])] = &[
     ("suffix", &[r#""""#]),
     // vLLM.
     ("use_beam_search", &["false"]),
-    ("length_penalty", &["1", "1.0"]),
+    ("length_penalty", &["1"]),
     ("truncate_prompt_tokens", &[]),
     ("prompt_embeds", &[]),
     ("documents", &["[]"]),
@@ -51,28 +51,70 @@ const FIELDS: &[(&str, &[&str])] = &[
     ("guided_regex", &[]),
     ("guided_choice", &[]),
     ("guided_grammar", &[]),
-    // llama.cpp and SGLang.
-    ("grammar", &[r#""""#]),
+    ("logprob_token_ids", &["[]"]),
+    ("thinking_token_budget", &["-1"]),
+    ("watermarking", &["false"]),
+    ("vllm_xargs", &["{}"]),
+    // SGLang.
     ("json_schema", &[]),
     ("regex", &[]),
     ("ebnf", &[]),
-    ("typical_p", &["1", "1.0"]),
-    ("repeat_penalty", &["1", "1.0"]),
+    ("stop_regex", &["[]", r#""""#]),
+    ("custom_logit_processor", &["[]", r#""""#]),
+    ("custom_params", &["{}"]),
+    ("sampling_params", &["{}"]),
+    ("session_params", &["{}"]),
+    ("input_ids", &[]),
+    ("lora_path", &[]),
+    ("watermark", &["{}", r#"{"enabled":false}"#, "false"]),
+    ("return_hidden_states", &["false"]),
+    ("return_routed_experts", &["false"]),
+    ("return_prompt_token_ids", &["false"]),
+    ("return_sampling_mask", &["false"]),
+    ("sampling_logprobs_mode", &[]),
+    // llama.cpp. Fields that only tune one of these, such as `mirostat_tau`, do nothing while it is off.
+    ("grammar", &[r#""""#]),
+    ("samplers", &[]),
+    ("typical_p", &["1"]),
+    ("typ_p", &["1"]),
+    ("tfs_z", &["1"]),
+    ("top_n_sigma", &["-1", "0"]),
+    ("xtc_probability", &["0"]),
+    ("min_keep", &["0", "1"]),
+    ("dynatemp_range", &["0"]),
     ("mirostat", &["0"]),
+    ("adaptive_target", &["-1"]),
+    ("repeat_penalty", &["1"]),
+    ("dry_multiplier", &["0"]),
+    ("n_probs", &["0"]),
+    ("post_sampling_probs", &["false"]),
+    ("n_indent", &["0"]),
+    ("t_max_predict_ms", &["-1", "0"]),
+    ("reasoning_budget_tokens", &["-1"]),
+    ("generation_prompt", &[r#""""#]),
+    ("lora", &["[]"]),
+    // transformers, whose names other servers pass on.
+    ("no_repeat_ngram_size", &["0"]),
+    ("num_beams", &["1"]),
+    ("do_sample", &["true"]),
 ];
 
 pub(super) fn check(fields: &Fields) -> Result<(), Failure> {
     for (name, idle) in FIELDS {
-        if fields.peek(name).map(Value::to_string).is_some_and(|value| !idle.contains(&value.as_str())) {
+        let Some(value) = fields.peek(name) else { continue };
+        // As an f64, 1.0 is written 1.
+        let text = value.as_f64().map_or_else(|| value.to_string(), |number| number.to_string());
+        if !idle.contains(&text.as_str()) {
             return Err(unsupported(name, name));
         }
     }
     Ok(())
 }
 
-/// Refuses fields that another route honours and this one does not, unless they are false.
+/// Refuses fields that another route honours and this one does not, unless they ask for nothing.
 pub(super) fn check_absent(fields: &Fields, names: &[&str], place: &str) -> Result<(), Failure> {
-    match names.iter().find(|name| fields.peek(name).is_some_and(|value| value != false)) {
+    let asks = |name: &str, value: &Value| value != false && (name != "top_logprobs" || value != 0);
+    match names.iter().find(|name| fields.peek(name).is_some_and(|value| asks(name, value))) {
         Some(name) => Err(unsupported(name, format_args!("{name} {place}"))),
         None => Ok(()),
     }
