@@ -52,6 +52,7 @@ impl Listener {
         // Without `writev`, hyper may copy a whole reply into its buffer.
         http.timer(TokioTimer::new())
             .header_read_timeout(header_time)
+            .max_header_size(BUFFER_BYTES)
             .max_buf_size(BUFFER_BYTES)
             .writev(true);
         Ok(Self {

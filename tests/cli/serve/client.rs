@@ -1,6 +1,6 @@
 //! HTTP over a bare socket, so that a test can stop reading or hang up.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
@@ -15,17 +15,34 @@ pub struct Reply {
     pub body: String,
 }
 
+pub fn send_to(address: &str, bytes: &str) -> TcpStream {
+    let mut socket = TcpStream::connect(address).unwrap();
+    socket.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
+    socket.write_all(bytes.as_bytes()).unwrap();
+    socket
+}
+
+/// A request after which the connection closes.
+pub fn http(method: &str, path: &str, headers: &str, body: &str) -> String {
+    let fixed = format!("host: test\r\nconnection: close\r\ncontent-length: {}", body.len());
+    format!("{method} {path} HTTP/1.1\r\n{headers}{fixed}\r\n\r\n{body}")
+}
+
+/// Whether the server has neither answered on this connection nor closed it.
+pub fn is_waiting(socket: &TcpStream) -> bool {
+    socket.set_nonblocking(true).unwrap();
+    let waiting = socket.peek(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+    socket.set_nonblocking(false).unwrap();
+    waiting
+}
+
 impl Server {
     pub fn send_raw(&self, bytes: &str) -> TcpStream {
-        let mut socket = TcpStream::connect(&self.address).unwrap();
-        socket.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
-        socket.write_all(bytes.as_bytes()).unwrap();
-        socket
+        send_to(&self.address, bytes)
     }
 
     pub fn send(&self, method: &str, path: &str, headers: &str, body: &str) -> TcpStream {
-        let fixed = format!("host: test\r\nconnection: close\r\ncontent-length: {}", body.len());
-        self.send_raw(&format!("{method} {path} HTTP/1.1\r\n{headers}{fixed}\r\n\r\n{body}"))
+        self.send_raw(&http(method, path, headers, body))
     }
 
     pub fn begin(&self, path: &str, body: &Value) -> TcpStream {

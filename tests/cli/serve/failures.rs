@@ -3,7 +3,9 @@
 use serde_json::{Value, json};
 
 use super::client::Reply;
-use super::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES, Server, eventually, request};
+use super::{
+    CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES, Server, binary, eventually, request, text_model,
+};
 
 #[track_caller]
 fn assert_fails(server: &Server, route: &str, mut body: Value, streamed: bool, code: &str, retry: bool) {
@@ -126,6 +128,40 @@ fn a_key_guards_all_but_the_health_check() {
     }
     assert_eq!(server.get("/health").status, 200);
     assert_eq!(Reply::read(server.send("POST", "/health/reset", "x-api-key: sesame\r\n", "")).status, 200);
+}
+
+#[test]
+fn a_key_from_a_file_of_secrets_is_the_same_key() {
+    for saved in ["sesame\n", "sesame\r\n", "\u{feff}sesame \n\n"] {
+        let server = Server::spawn(binary(None).env("LOGITGUARD_API_KEY", saved), text_model(), &[]);
+        assert_eq!(Reply::read(server.send("GET", "/v1/models", "x-api-key: sesame\r\n", "")).status, 200);
+        server.get("/v1/models").failed(401, "invalid_api_key");
+    }
+}
+
+#[test]
+fn a_key_that_no_client_could_send_stops_the_start_and_is_not_printed() {
+    for (saved, named) in
+        [("", "api-key"), ("\n", "blank"), (" \r\n", "blank"), ("open\nsesame", "line break")]
+    {
+        let mut command = binary(None);
+        // A model that is missing, so that no server starts if the key is let through.
+        command.env("LOGITGUARD_API_KEY", saved).args(["serve", "--model"]).arg(crate::data("stored"));
+        let output = command.output().unwrap();
+        let log = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.code() == Some(2) && log.contains(named) && !log.contains("sesame"), "{log}");
+    }
+}
+
+#[test]
+fn too_many_bad_words_are_counted_as_they_were_given() {
+    let server = Server::start(&[]);
+    let post = |words: Value| server.post(CHAT, &request(CHAT, 1, json!({"bad_words": words})));
+    assert_eq!([post(json!(vec!["ab"; 2048])).status, post(json!(vec![[7, 8]; 4096])).status], [200; 2]);
+    for (words, count) in [(json!(vec!["ab"; 2049]), "got 2049"), (json!(vec![[7, 8]; 4097]), "got 4097")] {
+        let body = post(words).failed(400, "invalid_request").body;
+        assert!(body.contains(count) && !body.contains("4098"), "{body}");
+    }
 }
 
 #[test]

@@ -79,3 +79,40 @@ fn a_request_that_outlasts_the_drain_fails_openly() {
     Reply::read(open).failed(503, "shutting_down");
     server.log();
 }
+
+#[cfg(unix)]
+#[test]
+fn a_second_ctrl_c_ends_the_drain_and_a_second_sigterm_does_not() {
+    let mut server = Server::start(&["--max-batch", "1", "--drain-seconds", "600"]);
+    let _open = [(); 8].map(|()| server.begin(CHAT, &long(false)));
+    eventually(|| server.metric("open_requests") == 8.0);
+    server.signal("INT");
+    eventually(|| server.get("/health").status == 503);
+    server.terminate();
+    assert_eq!(server.get("/health").json()["status"], "draining");
+    server.signal("INT");
+    assert_eq!(server.child.wait().unwrap().code(), Some(130));
+}
+
+#[test]
+fn health_can_be_reset_while_every_slot_is_taken() {
+    for flags in [&["--max-batch", "1"][..], &["--max-batch", "1", "--overlap"]] {
+        let server = Server::start(flags);
+        let body = request(CHAT, 500, json!({"n": 8, "stream": true}));
+        let text = |reply: Reply| -> String {
+            reply
+                .events()
+                .iter()
+                .filter_map(|event| event["choices"][0]["delta"]["content"].as_str())
+                .collect()
+        };
+        let running = server.begin(CHAT, &body);
+        eventually(|| server.metric("steps_total") > 0.0);
+        let waiting = server.begin(CHAT, &long(false));
+        let reply = server.post("/health/reset", &json!({}));
+        assert_eq!((reply.status, &reply.json()["status"]), (200, &json!("healthy")));
+        let through_the_reset = text(Reply::read(running));
+        drop(waiting);
+        assert_eq!(through_the_reset, text(server.post(CHAT, &body)));
+    }
+}

@@ -2,11 +2,16 @@
 
 mod answers;
 mod client;
+mod connections;
+mod dialects;
 mod failures;
 mod load;
-mod special_tokens;
+mod panics;
+#[cfg(target_os = "linux")]
+mod sizes;
 
 use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
 use std::process::{Child, ChildStderr, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -18,6 +23,30 @@ const RESPONSES: &str = "/v1/responses";
 const MESSAGES: &str = "/v1/messages";
 const ROUTES: [&str; 4] = [CHAT, COMPLETIONS, RESPONSES, MESSAGES];
 
+/// The tiny model with a tokenizer in which an id is a character's code, and a template that adds
+/// nothing, so that every route builds the same prompt. Characters past its vocabulary are dropped.
+fn text_model() -> tempfile::TempDir {
+    let dir = crate::tiny_model_copy();
+    let vocab: Value = (0..203).map(|id| (char::from(id).to_string(), id)).collect();
+    let decoder = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never"});
+    let tokenizer = json!({"decoder": decoder, "model": {"type": "BPE", "vocab": vocab, "merges": []}});
+    std::fs::write(dir.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    let template = "{% for message in messages %}{{ message.content }}{% endfor %}";
+    std::fs::write(dir.path().join("chat_template.jinja"), template).unwrap();
+    dir
+}
+
+/// The binary, without the settings of whoever runs the tests. `limits` are options of the shell's `ulimit`.
+fn binary(limits: Option<&str>) -> Command {
+    let path = env!("CARGO_BIN_EXE_logitguard");
+    let mut command = Command::new(if limits.is_some() { "sh" } else { path });
+    if let Some(limits) = limits {
+        command.args(["-c", &format!(r#"ulimit {limits} && exec "$0" "$@""#), path]);
+    }
+    command.env_remove("LOGITGUARD_API_KEY").env_remove("RUST_LOG");
+    command
+}
+
 struct Server {
     child: Child,
     stderr: BufReader<ChildStderr>,
@@ -25,30 +54,25 @@ struct Server {
 }
 
 impl Server {
-    /// Serves the tiny model with a tokenizer in which an id is a character's code, and a template
-    /// that adds nothing, so that every route builds the same prompt.
     fn start(flags: &[&str]) -> Self {
         Self::start_with_defaults(&json!({}), flags)
     }
 
     fn start_with_defaults(generation_config: &Value, flags: &[&str]) -> Self {
-        let dir = crate::tiny_model_copy();
+        let dir = text_model();
         std::fs::write(dir.path().join("generation_config.json"), generation_config.to_string()).unwrap();
-        let vocab: Value = (0..203).map(|id| (char::from(id).to_string(), id)).collect();
-        let decoder = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never"});
-        let tokenizer = json!({"decoder": decoder, "model": {"type": "BPE", "vocab": vocab, "merges": []}});
-        std::fs::write(dir.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
-        let template = "{% for message in messages %}{{ message.content }}{% endfor %}";
-        std::fs::write(dir.path().join("chat_template.jinja"), template).unwrap();
         Self::start_model(dir.path().to_str().unwrap(), flags)
     }
 
     fn start_model(model: &str, flags: &[&str]) -> Self {
-        let mut child = Command::new(env!("CARGO_BIN_EXE_logitguard"))
-            .args(["serve", "--port", "0", "--threads", "1", "--served-model-name", "tiny", "--model", model])
+        Self::spawn(&mut binary(None), model, flags)
+    }
+
+    fn spawn(binary: &mut Command, model: impl AsRef<Path>, flags: &[&str]) -> Self {
+        let mut child = binary
+            .args(["serve", "--port", "0", "--threads", "1", "--served-model-name", "tiny", "--model"])
+            .arg(model.as_ref())
             .args(flags)
-            .env_remove("LOGITGUARD_API_KEY")
-            .env_remove("RUST_LOG")
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
@@ -67,7 +91,12 @@ impl Server {
 
     #[cfg(unix)]
     fn terminate(&self) {
-        let kill = format!("kill -TERM {}", self.child.id());
+        self.signal("TERM");
+    }
+
+    #[cfg(unix)]
+    fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.child.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     }
 
