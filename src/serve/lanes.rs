@@ -1,61 +1,52 @@
 //! Keeps small requests from waiting behind large ones.
 //!
 //! Parsing, templating, tokenising and writing a reply take time in proportion to their size. So work is
-//! sorted by its size in bytes into *lanes*. Each has threads of its own, and a queue of its own for them.
+//! sorted by its size in bytes into *lanes*, each of which is a queue and one thread. In a pool, large work
+//! would reach every thread in turn, and the allocator would keep its memory for each of them.
 
-use std::sync::Arc;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::oneshot;
 
 use super::job::broken;
 use crate::wire::Failure;
 
+pub(super) const LANES: usize = 4;
 /// The largest size in each lane but the last, which takes the rest.
-const SIZES: [usize; 3] = [4 << 10, 32 << 10, 256 << 10];
-/// The threads of each lane. More would only take cores from the model.
-const THREADS: [usize; 4] = [2, 1, 1, 1];
-/// Bodies of the last lane that may be in memory at once.
-const LARGE_BODIES: usize = 256;
+const SIZES: [usize; LANES - 1] = [4 << 10, 32 << 10, 256 << 10];
 
-/// A count of permits for each lane.
-pub(super) struct Lanes([Arc<Semaphore>; 4]);
+type Work = Box<dyn FnOnce() + Send>;
+
+/// Its threads end after it is dropped.
+pub(super) struct Lanes(Vec<mpsc::Sender<Work>>);
 
 pub(super) fn lane_of(size: usize) -> usize {
     SIZES.partition_point(|&largest| largest < size)
 }
 
 impl Lanes {
-    fn new(permits: [usize; 4]) -> Self {
-        Self(permits.map(|count| Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS)))))
+    pub fn start(name: &str) -> std::io::Result<Self> {
+        let lane = |index| {
+            let (sender, queue) = mpsc::channel::<Work>();
+            let run = move || queue.iter().for_each(|work| _ = catch_unwind(AssertUnwindSafe(work)));
+            std::thread::Builder::new().name(format!("{name}-{index}")).spawn(run).map(|_| sender)
+        };
+        (0..LANES).map(lane).collect::<Result<_, _>>().map(Self)
     }
 
-    /// A permit for each thread, for [`run`](Self::run).
-    pub fn threads() -> Self {
-        Self::new(THREADS)
-    }
-
-    /// A permit for each body that is arriving or waiting for a thread, for [`try_enter`](Self::try_enter).
-    /// Only the number of connections bounds the smallest.
-    pub fn bodies(places: usize) -> Self {
-        Self::new([usize::MAX, places, places, places.min(LARGE_BODIES)])
-    }
-
-    pub fn try_enter(&self, lane: usize) -> Option<OwnedSemaphorePermit> {
-        Arc::clone(&self.0[lane]).try_acquire_owned().ok()
-    }
-
-    /// Runs `work` on a blocking thread, when its turn comes. If the client leaves before, it never runs.
+    /// Runs `work` when its turn comes, unless the client has left by then.
     pub async fn run<T: Send + 'static>(
         &self,
         size: usize,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, Failure> {
-        let turn = Arc::clone(&self.0[lane_of(size)]).acquire_owned().await;
-        // Once begun it cannot be cancelled, so the thread holds the permit.
-        let work = move || {
-            let _turn = turn;
-            work()
-        };
-        tokio::task::spawn_blocking(work).await.map_err(|_| broken())
+        let (reply, result) = oneshot::channel();
+        let _ = self.0[lane_of(size)].send(Box::new(move || {
+            if !reply.is_closed() {
+                let _ = reply.send(work());
+            }
+        }));
+        result.await.map_err(|_| broken())
     }
 }

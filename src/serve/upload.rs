@@ -1,18 +1,32 @@
 //! Reads a request's body, within limits on its size, on its time and on the bodies held at once.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{BodyDataStream, HttpBody};
 use futures_util::StreamExt;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::Shared;
-use super::lanes::lane_of;
+use super::lanes::{LANES, lane_of};
 use crate::wire::Failure;
 
 const UPLOAD_TIME: Duration = Duration::from_secs(30);
 const DISCARD_TIME: Duration = Duration::from_secs(2);
+/// Bodies of the last lane that may be in memory at once.
+const LARGE_BODIES: usize = 256;
+
+/// For each lane, a permit for each body that may be arriving or waiting to be parsed.
+pub(super) struct Quota([Arc<Semaphore>; LANES]);
+
+impl Quota {
+    /// Only the number of connections bounds the smallest bodies.
+    pub fn new(places: usize) -> Self {
+        let permits = [usize::MAX, places, places, places.min(LARGE_BODIES)];
+        Self(permits.map(|count| Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS)))))
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Upload {
@@ -52,8 +66,9 @@ impl Upload {
             ));
         }
         if self.held.as_ref().is_none_or(|held| held.0 != lane) {
-            let crowded = || Failure::new(429, "overloaded", "too many bodies of this size are waiting");
-            self.held = Some((lane, shared.bodies.try_enter(lane).ok_or_else(crowded)?));
+            let crowded = |_| Failure::new(429, "overloaded", "too many bodies of this size are waiting");
+            let permit = Arc::clone(&shared.bodies.0[lane]).try_acquire_owned().map_err(crowded)?;
+            self.held = Some((lane, permit));
         }
         Ok(())
     }
