@@ -111,6 +111,8 @@ impl Listener {
         tokio::spawn(async move {
             let (mut connection, _permit) = (pin!(connection), permit);
             tokio::select! {
+                // A request that has arrived is read first, so that its connection does not count as idle.
+                biased;
                 _ = &mut connection => return,
                 () = asked_to_close(&mut state) => connection.as_mut().graceful_shutdown(),
             }

@@ -17,7 +17,7 @@ fn start(server: Server, log: fn() -> std::io::Sink) -> (String, JoinHandle<()>,
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (address, (stop, stopped)) = (listener.local_addr().unwrap().to_string(), oneshot::channel());
     let thread = std::thread::spawn(move || {
-        let model = Checkpoint::open(&crate::data("tiny-models/llama3")).unwrap().load_model(1).unwrap();
+        let model = Checkpoint::open(crate::data("tiny-models/llama3")).unwrap().load_model(1).unwrap();
         let mut engine = Engine::new(model, EngineConfig::new().with_max_batch(1)).unwrap();
         let _log = tracing::subscriber::set_default(tracing_subscriber::fmt().with_writer(log).finish());
         server.run(&mut engine, listener, async { _ = stopped.await }).unwrap();
