@@ -76,7 +76,10 @@ fn a_reply_costs_at_most_three_times_its_size() {
     ] {
         // The cache is small, since the pages that a request touches in it would count.
         let server = capped(text_model(), &["--max-logprobs", "200", "--kv-tokens", "4096"]);
-        let (before, reply) = (peak_memory(&server), server.post(route, &body));
+        let (before, socket) = (peak_memory(&server), server.begin(route, &body));
+        // The first body asks for 65,000 tokens, and nothing is sent before the last.
+        socket.set_read_timeout(Some(Duration::from_secs(900))).unwrap();
+        let reply = Reply::read(socket);
         let (cost, size) = (peak_memory(&server) - before, reply.body.len());
         println!("{route}: {size} bytes took {cost}");
         assert!(
