@@ -9,7 +9,7 @@ use std::hint::black_box;
 use common::{Rng, RowKind, real_row_of_width};
 use logitguard::half::{bf16, f16};
 use logitguard::{
-    DegenerateTokens, Element, GrammarMasks, Logits, RepetitionDetection, RequestState, Sampler,
+    DegenerateTokens, Edit, Element, GrammarMasks, Logits, Query, RepetitionDetection, RequestState, Sampler,
     SamplerConfig, SamplingParams, Step,
 };
 use support::{Comparison, ROWS, WIDTH, bare_read, main_cases, top_k};
@@ -20,6 +20,7 @@ fn stepper<'a, T: Element>(
     config: SamplerConfig,
     state: RequestState,
     mask: Option<&'a [u32]>,
+    edits: &'a [Edit],
 ) -> impl FnMut(usize) + 'a {
     let mut sampler = Sampler::cpu(config).unwrap();
     let slots = [sampler.resume(&state).unwrap()];
@@ -28,7 +29,7 @@ fn stepper<'a, T: Element>(
         let step = mask.map_or(Step::new(&slots), |mask| {
             Step::new(&slots).with_masks(GrammarMasks::new(mask, mask.len()))
         });
-        let ticket = sampler.submit(Logits::new(&rows[row], WIDTH).unwrap(), step).unwrap();
+        let ticket = sampler.submit(Logits::new(&rows[row], WIDTH).unwrap(), step.with_edits(edits)).unwrap();
         for outcome in sampler.wait(ticket).unwrap() {
             assert_eq!(black_box(outcome.tokens().unwrap()).len(), 1);
         }
@@ -41,7 +42,7 @@ fn stepper<'a, T: Element>(
 }
 
 fn plain<T: Element>(rows: &[Vec<T>], params: SamplingParams) -> impl FnMut(usize) + '_ {
-    stepper(rows, SamplerConfig::new(WIDTH), RequestState::new(params.with_seed(1), &[0]), None)
+    stepper(rows, SamplerConfig::new(WIDTH), RequestState::new(params.with_seed(1), &[0]), None, &[])
 }
 
 fn against_read(bench: &mut Comparison, name: &str, rows: &[Vec<f32>], params: SamplingParams) {
@@ -70,7 +71,7 @@ fn options(bench: &mut Comparison, rows: &[Vec<f32>]) {
     for (history, ids) in [("scattered", &scattered), ("neighbours", &neighbours), ("likely", &likely)] {
         for (name, params) in [("penalties", &lowering), ("raising_penalties", &raising)] {
             let state = RequestState::new(params.clone().with_seed(1), &[0]).with_output(&ids[..4096]);
-            let case = stepper(rows, config.clone(), state, None);
+            let case = stepper(rows, config.clone(), state, None, &[]);
             bench.run(&format!("options/{name}/{history}"), case, "top_k", plain(rows, top_k()));
         }
     }
@@ -79,9 +80,56 @@ fn options(bench: &mut Comparison, rows: &[Vec<f32>]) {
 
     let mask: Vec<u32> = (0..WIDTH / 32).map(|_| rng.word() as u32).collect();
     let state = RequestState::new(top_k().with_seed(1), &[0]);
-    bench.run("options/grammar", stepper(rows, config, state, Some(&mask)), "top_k", plain(rows, top_k()));
+    bench.run(
+        "options/grammar",
+        stepper(rows, config, state, Some(&mask), &[]),
+        "top_k",
+        plain(rows, top_k()),
+    );
     against_read(bench, "options/min_p", rows, SamplingParams::new().with_min_p(0.05));
     against_read(bench, "options/raw_logprobs", rows, top_k().with_logprobs(20));
+}
+
+fn ways_in(bench: &mut Comparison, rows: &[Vec<f32>]) {
+    let (mut rng, config) = (Rng(2), SamplerConfig::new(WIDTH));
+    let totals: Vec<f32> = (0..WIDTH).map(|id| rows.iter().map(|row| row[id]).sum()).collect();
+    let mut likely = Vec::from_iter(0..WIDTH as u32);
+    likely.sort_by(|&a, &b| totals[b as usize].total_cmp(&totals[a as usize]));
+    let scattered = Vec::from_iter((0..32_000).map(|_| rng.below(WIDTH) as u32));
+    for (name, ids) in [("scattered", &scattered), ("likely", &likely)] {
+        let edits = Vec::from_iter(ids[..64].iter().map(|&id| Edit::new(0, id, 4.0 * rng.unit() - 2.0)));
+        let case = stepper(rows, config.clone(), RequestState::new(top_k().with_seed(1), &[0]), None, &edits);
+        bench.run(&format!("ways_in/edits/{name}"), case, "top_k", plain(rows, top_k()));
+    }
+    for (name, params) in [
+        ("entropy", top_k().with_return_entropy(true)),
+        ("token_logprobs", top_k().with_logprob_token_ids(scattered[..256].iter().copied())),
+        ("kept", top_k().with_return_kept(true)),
+    ] {
+        bench.run(&format!("ways_in/{name}"), plain(rows, params), "top_k", plain(rows, top_k()));
+    }
+
+    // As in text, the nth commonest token comes about 1/n as often as the commonest.
+    let text = Vec::from_iter((0..32_000).map(|_| likely[(WIDTH as f32).powf(rng.unit()) as usize - 1]));
+    let penalised = top_k().with_repetition_penalty(1.1).with_frequency_penalty(0.2);
+    let plain_cases = main_cases().map(|(name, params)| (name, params, &text[..]));
+    let histories =
+        [("penalties/100", &text[..100]), ("penalties/text", &text), ("penalties/scattered", &scattered)];
+    for (name, params, history) in
+        plain_cases.into_iter().chain(histories.map(|(name, it)| (name, penalised.clone(), it)))
+    {
+        let (params, position) = (params.with_seed(1), history.len() / 2);
+        let state = RequestState::new(params.clone(), &history[..position]).with_output(&history[position..]);
+        let mut calls = 0;
+        let one_call = |row: usize| {
+            calls += 1;
+            let query = Query::new(&params, history, position).with_child_index(calls);
+            let outcome = logitguard::sample(Logits::new(&rows[row], WIDTH).unwrap(), query).unwrap();
+            assert_eq!(black_box(outcome.tokens().unwrap()).len(), 1);
+        };
+        let step = stepper(rows, config.clone(), state, None, &[]);
+        bench.run(&format!("ways_in/one_call/{name}"), one_call, "a slot's step", step);
+    }
 }
 
 fn hard_rows(bench: &mut Comparison, real: &[Vec<f32>]) {
@@ -103,14 +151,15 @@ fn stop_rules(bench: &mut Comparison, rows: &[Vec<f32>]) {
     let declared = DegenerateTokens::new([2, WIDTH as u32 - 1]).unwrap();
     let greedy_after = |output: usize| {
         let state = RequestState::new(SamplingParams::greedy(), &[0]).with_output(&vec![5; output]);
-        stepper(rows, SamplerConfig::new(WIDTH).with_degenerate_tokens(declared.clone()), state, None)
+        stepper(rows, SamplerConfig::new(WIDTH).with_degenerate_tokens(declared.clone()), state, None, &[])
     };
     bench.run("stops/declared", greedy_after(0), "none declared", plain(rows, SamplingParams::greedy()));
     bench.run("stops/output_100000", greedy_after(100_000), "output of 1,000", greedy_after(1000));
 
     let rule = RepetitionDetection::new(1..=1024, 1024);
     let state = RequestState::new(SamplingParams::greedy().with_repetition_detection(rule), &[0]);
-    let looping = stepper(rows, SamplerConfig::new(WIDTH), state.with_output(&Vec::from_iter(0..2048)), None);
+    let looping =
+        stepper(rows, SamplerConfig::new(WIDTH), state.with_output(&Vec::from_iter(0..2048)), None, &[]);
     bench.run("stops/loops", looping, "no rule", plain(rows, SamplingParams::greedy()));
 }
 
@@ -123,6 +172,7 @@ fn main() {
     dtypes(&mut bench, &rows, bf16::from_f32);
     dtypes(&mut bench, &rows, f16::from_f32);
     options(&mut bench, &rows);
+    ways_in(&mut bench, &rows);
     hard_rows(&mut bench, &rows);
     stop_rules(&mut bench, &rows);
     bench.print();

@@ -1,4 +1,4 @@
-// The device's copy of src/arith, with the same bits.
+// The device's copy of src/base/arith, with the same bits.
 //
 // Every float operation names its rounding, which also keeps the compiler from contracting it.
 #pragma once
@@ -11,6 +11,8 @@ namespace logitguard {
 constexpr uint64_t kUnit = uint64_t(1) << 40;
 constexpr float kLowestFloat = -0x1.fffffep127f;
 constexpr float kLog2E = 0x1.715476p0f;
+
+DEVICE float saturate(float x) { return fminf(fmaxf(x, kLowestFloat), -kLowestFloat); }
 
 // For a positive normal x.
 DEVICE float natural_log(float x) {
@@ -27,6 +29,8 @@ DEVICE float natural_log(float x) {
   series = __fmaf_rn(series, square, 2.0f);
   return __fmaf_rn(__int2float_rn(exponent), 0x1.62e430p-1f, __fmul_rn(s, series));
 }
+
+DEVICE float log_of_total(uint64_t total) { return natural_log(__fmul_rn(__ull2float_rn(total), 0x1p-40f)); }
 
 // A weight, or the sum of up to 2,048, as `high * 2^20 + low`. Two 32-bit words add and cross a warp
 // faster than one of 64 bits.
@@ -75,11 +79,20 @@ struct Softmax {
 
   DEVICE uint64_t weight(float value) const { return weight_at(distance(value)).value(); }
 
+  // The weight times the distance. A weight has no more digits than a float, so the first conversion is
+  // exact.
+  DEVICE uint64_t moment(float value) const {
+    return __float2ull_rn(__fmul_rn(__ull2float_rn(weight(value)), -distance(value)));
+  }
+
   DEVICE float logprob(float value, uint64_t total) const {
-    const float log_total = natural_log(__fmul_rn(__ull2float_rn(total), 0x1p-40f));
-    return fmaxf(__fsub_rn(__fdiv_rn(__fsub_rn(value, max), temperature), log_total), kLowestFloat);
+    return fmaxf(__fsub_rn(__fdiv_rn(__fsub_rn(value, max), temperature), log_of_total(total)), kLowestFloat);
   }
 };
+
+DEVICE float entropy_of(uint64_t total, uint64_t moment) {
+  return __fadd_rn(log_of_total(total), __fdiv_rn(__ull2float_rn(moment), __ull2float_rn(total)));
+}
 
 // The least weight that is at least a 64-bit `share` of `total`, and at least 1.
 DEVICE uint64_t share_of(uint64_t share, uint64_t total) {
@@ -88,8 +101,8 @@ DEVICE uint64_t share_of(uint64_t share, uint64_t total) {
 }
 
 // Philox4x32-10.
-DEVICE uint64_t random_word(uint64_t seed, uint32_t position, uint32_t child_index) {
-  uint32_t a = position, b = 0, c = child_index, d = 0;
+DEVICE uint64_t random_word(uint64_t seed, uint32_t position, uint32_t redraws, uint32_t child_index) {
+  uint32_t a = position, b = redraws, c = child_index, d = 0;
   uint32_t key_low = uint32_t(seed), key_high = uint32_t(seed >> 32);
 #pragma unroll 2
   for (uint32_t round = 0; round < 10; round++) {

@@ -11,17 +11,39 @@
 
 namespace logitguard {
 
-// Copies a faulted row and its mask aside, while the step has room, and returns where.
-template <uint32_t kDtype>
-OUT_OF_LINE uint32_t keep_incident(Partials& partials, logitguard_step* step, const Row<kDtype> row,
-                                   const BitSet grammar) {
+// Copies row `index` of a matrix of any type, as f32.
+DEVICE void copy_row(const logitguard_matrix& matrix, uint32_t index, uint32_t* copy) {
+#pragma unroll 1
+  for (uint32_t id = threadIdx.x; id < matrix.width; id += kStepThreads) {
+    const float value = matrix.dtype == LOGITGUARD_F32   ? Row<LOGITGUARD_F32>(matrix, index, 0).at_id(id)
+                        : matrix.dtype == LOGITGUARD_F16 ? Row<LOGITGUARD_F16>(matrix, index, 0).at_id(id)
+                                                         : Row<LOGITGUARD_BF16>(matrix, index, 0).at_id(id);
+    copy[id] = __float_as_uint(value);
+  }
+}
+
+// Copies a faulted row aside with what the step gave it, while the step has room, and returns where. The
+// host fetches its edits from where they are.
+DEVICE uint32_t keep_incident(Partials& partials, const SampleJob& job, uint32_t index) {
+  logitguard_step* step = job.args.step;
   const uint32_t incident = block_max(partials, threadIdx.x == 0 ? atomicAdd(&step->faulted, 1u) : 0);
   if (incident >= LOGITGUARD_INCIDENTS) return kNone;
-  const uint32_t width = row.length(), mask_words = divide_up(width, 32);
-  uint32_t* copy = reinterpret_cast<uint32_t*>(step->incidents) + incident * (width + mask_words);
-  for (uint32_t id = threadIdx.x; id < width; id += kStepThreads) copy[id] = __float_as_uint(row.at_id(id));
+  constexpr uint32_t kHeadWords = sizeof(logitguard_row_extras) / 4 + 1;
+  const Plan plan = job.plan(index);
+  const uint32_t width = job.args.matrix.width, mask_words = divide_up(width, 32);
+  uint32_t* copy =
+      reinterpret_cast<uint32_t*>(step->incidents) + incident * (kHeadWords + 2 * width + mask_words);
+  if (threadIdx.x == 0) {
+    *reinterpret_cast<logitguard_row_extras*>(copy) = plan;
+    copy[kHeadWords - 1] = plan.mask;
+  }
+  copy += kHeadWords;
+  copy_row(job.args.matrix, index, copy);
+  if (job.pass_of(plan) == LOGITGUARD_PASS_RAW) copy_row(job.args.processed, index, copy + width);
+  const BitSet grammar = grammar_of(*step, plan);
+#pragma unroll 1
   for (uint32_t i = threadIdx.x; grammar.words && i < mask_words; i += kStepThreads)
-    copy[width + i] = grammar.word(i);
+    copy[2 * width + i] = grammar.word(i);
   return incident;
 }
 
@@ -30,10 +52,9 @@ struct Sampled {
   uint32_t token, end, paths, draft;
 };
 
-// `plan` is that of any row of the request, and `logprobs` the pairs that each of its results has room for.
-template <uint32_t kDtype>
+// `plan` is that of any row of the request, and each of its results has `output_words` behind it.
 DEVICE void commit(Partials& partials, const SampleJob& job, const Request& request,
-                   const logitguard_step_row& plan, uint32_t first_row, uint32_t logprobs) {
+                   const logitguard_step_row& plan, uint32_t first_row, uint32_t output_words) {
   logitguard_step& step = *job.args.step;
   // Scored rows share a request, which stays as it is.
   const bool scoring = plan.scored != kNone;
@@ -55,7 +76,7 @@ DEVICE void commit(Partials& partials, const SampleJob& job, const Request& requ
     if (row.token == kNone || scoring) break;
     if (length >= request.capacity) {
       stop.end = LOGITGUARD_END_BROKEN_INVARIANT;
-      if (threadIdx.x == 0) job.row_result(plan, judged - 1, logprobs)->token = kNone;
+      if (threadIdx.x == 0) job.row_result(plan, judged - 1, output_words)->token = kNone;
       break;
     }
     if (row.token == row.draft) next = load(judged);
@@ -68,13 +89,9 @@ DEVICE void commit(Partials& partials, const SampleJob& job, const Request& requ
   }
 
   uint32_t incident = kNone;
-  BitSet grammar = {};
   const bool faulted = stop.end == LOGITGUARD_END_BAD_ROW || stop.end == LOGITGUARD_END_DEGENERATE_RUN;
-  if (__builtin_expect(faulted && judged > 0 && !scoring && step.incidents, false)) {
-    const uint32_t last_row = first_row + judged - 1;
-    grammar = grammar_of(step, job.plan(last_row));
-    incident = keep_incident(partials, &step, job.row<kDtype>(last_row), grammar);
-  }
+  if (__builtin_expect(faulted && judged > 0 && !scoring && step.incidents, false))
+    incident = keep_incident(partials, job, first_row + judged - 1);
 #pragma unroll 1
   for (uint32_t row = first_row + threadIdx.x; row < first_row + plan.span; row += kStepThreads) {
     job.args.last_tokens[row] = length > 0 ? history[length - 1] : 0;
@@ -89,7 +106,7 @@ DEVICE void commit(Partials& partials, const SampleJob& job, const Request& requ
                             stop.end,
                             stop.word,
                             incident,
-                            incident != kNone && grammar.words};
+                            job.args.pass == LOGITGUARD_PASS_RAW};
   if (scoring) return;
   logitguard_request& stored = *reinterpret_cast<logitguard_request*>(request.items({0, 0}));
   stored.history.count = length;

@@ -102,6 +102,18 @@ typedef struct {
 // A corrupt row, or one without candidates.
 #define LOGITGUARD_END_BAD_ROW 7
 #define LOGITGUARD_END_BROKEN_INVARIANT 8
+#define LOGITGUARD_END_BAD_EDIT 9
+#define LOGITGUARD_END_TOO_MANY_KEPT 10
+
+// A step with processed rows beside the raw ones is two calls of logitguard_sample. The first draws from the
+// processed rows. The second judges and describes the raw ones, and ends the step.
+#define LOGITGUARD_PASS_ONLY 0
+#define LOGITGUARD_PASS_PROCESSED 1
+#define LOGITGUARD_PASS_RAW 2
+
+// The flags of a row. It has no processed row, even if the step has some.
+#define LOGITGUARD_ROW_PLAIN 1
+#define LOGITGUARD_ROW_BAD_EDIT 2
 
 // A token that a bias or a penalty touches.
 typedef struct {
@@ -122,6 +134,16 @@ typedef struct {
   logitguard_list tokens;
   uint32_t generated_only;
 } logitguard_word;
+
+// One of logprob_token_ids, and its place in that list.
+typedef struct {
+  uint32_t token, place;
+} logitguard_asked;
+
+typedef struct {
+  uint32_t token;
+  float delta;
+} logitguard_edit;
 
 // The head of a request's allocation. Kernels change `end`, `last_step`, `loop_matches`, and the lists
 // `history` and `touched`, behind which the host has left room.
@@ -145,12 +167,23 @@ typedef struct {
   logitguard_list eos_ids, stop_ids, guarded_ids;
   // For each pattern size from 1 up, how many of the last tokens equal the token that many places before.
   logitguard_list loop_matches;
+  // logitguard_asked, in the order of their tokens.
+  logitguard_list logprob_ids;
   float temperature, scale, reach, min_p_offset;
   float repetition, frequency, presence;
   // 0 is off, and 1 is greedy.
   uint32_t top_k, has_top_p;
   uint32_t counts_output;
-  uint32_t logprobs, raw_logprobs;
+  uint32_t logprobs, raw_logprobs, entropy;
+  // Whether those need the weight of the row as it came.
+  uint32_t weighs_raw;
+  // The most kept ids that a result holds, or 0 if they are not wanted.
+  uint32_t kept_room;
+  // The words behind each logitguard_row_result.
+  uint32_t output_words;
+  // Generated tokens that the history leaves out. They count only toward the random word.
+  uint32_t skipped;
+  uint32_t unused;
   uint32_t child_index, prompt_length, max_length, min_tokens;
   uint32_t run_length, min_pattern_size, max_pattern_size, pattern_count;
   uint32_t observe_nan;
@@ -164,7 +197,11 @@ typedef struct {
 typedef struct {
   // The addresses of 32-bit words.
   uint64_t masks, drafts, results;
-  // Room for LOGITGUARD_INCIDENTS faulted rows, or 0. Each is the row as f32, then its mask's words.
+  // The address of logitguard_edit.
+  uint64_t edits;
+  // Room for LOGITGUARD_INCIDENTS faulted rows, or 0. Each is its logitguard_row_extras, its mask's index,
+  // the raw and the
+  // processed row as f32, and its mask's words.
   uint64_t incidents;
   uint32_t mask_stride;
   // The kernels do nothing unless the logits have this many.
@@ -175,7 +212,8 @@ typedef struct {
   uint32_t scored_top;
   // Faulted rows so far. The kernels count it up from 0.
   uint32_t faulted;
-  uint32_t unused;
+  // Whether a logitguard_row_extras for each row follows the rows.
+  uint32_t has_extras;
 } logitguard_step;
 
 typedef struct {
@@ -192,14 +230,24 @@ typedef struct {
   uint32_t scored;
 } logitguard_step_row;
 
+// What few steps give their rows. All zeros stand for nothing.
+typedef struct {
+  // Which of the step's edits the row has, counted in edits. They are in the order of their tokens.
+  logitguard_list edits;
+  uint32_t redraws, flags;
+} logitguard_row_extras;
+
 // A logitguard_row_result follows it for each row that was judged.
 typedef struct {
   uint32_t step, length_before, judged, end, stop_word;
   // Which of the step's incidents holds the last judged row, or LOGITGUARD_NONE.
-  uint32_t incident, incident_has_mask;
+  uint32_t incident;
+  // Whether the step had processed rows.
+  uint32_t has_processed;
 } logitguard_span_result;
 
-// Room for the request's `logprobs` pairs of id and logprob follows it.
+// Room for the request's `logprobs` pairs of id and logprob follows it, and then logitguard_details if it
+// asks for any.
 typedef struct {
   logitguard_verdict verdict;
   uint32_t token;
@@ -207,16 +255,38 @@ typedef struct {
   uint32_t rank, top_count;
 } logitguard_row_result;
 
+// A logprob for each of the request's `logprob_ids` follows it, NaN for none, and then room for the kept ids.
+typedef struct {
+  float entropy;
+  uint32_t kept;
+} logitguard_details;
+
 typedef struct {
   // Its width is the vocabulary.
   logitguard_matrix matrix;
+  // In LOGITGUARD_PASS_RAW, the matrix of the pass before.
+  logitguard_matrix processed;
   logitguard_step* step;
   // logitguard_sample_scratch(rows, width) bytes or more, aligned to 16. They need no initial contents.
   void* scratch;
   // For each row: its request's last token after the step, and how many tokens the step gave it.
   uint32_t* last_tokens;
   uint32_t* accepted;
+  uint32_t pass;
 } logitguard_sample_args;
+
+typedef struct {
+  // The caller's edits, `count` values each.
+  const uint32_t* rows;
+  const uint32_t* tokens;
+  const float* deltas;
+  // Room for twice as many, aligned to 8.
+  logitguard_edit* ordered;
+  // Those of the step.
+  const logitguard_step_row* plans;
+  logitguard_row_extras* extras;
+  uint32_t count, row_count, width;
+} logitguard_edit_args;
 
 // The counters that this build has.
 uint32_t logitguard_counter_slots(void);
@@ -238,6 +308,8 @@ int logitguard_count_nans(const logitguard_topk_args* args, const logitguard_wor
 uint64_t logitguard_sample_scratch(uint32_t rows, uint32_t width);
 // As logitguard_init, for logitguard_sample.
 int logitguard_sample_init(uint32_t multiprocessors, logitguard_grid* grid);
+// One launch, which gives each row of a step its edits, or flags it.
+int logitguard_order_edits(const logitguard_edit_args* args, void* stream);
 // Two launches.
 int logitguard_sample(const logitguard_sample_args* args, const logitguard_workspace* workspace,
                       const logitguard_grid* grid, void* stream);

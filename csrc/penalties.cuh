@@ -2,17 +2,17 @@
 // src/rules/penalties.rs.
 #pragma once
 
-#include "arith.cuh"
+#include "edits.cuh"
 #include "masks.cuh"
 
 namespace logitguard {
 
 // The finite `logit` of `token` after its bias and penalties.
 DEVICE float penalise(const Request& request, const logitguard_touched& token, float logit) {
-  logit = __fadd_rn(logit, token.bias);
+  logit = fmaxf(__fadd_rn(logit, token.bias), kLowestFloat);
   if (token.in_prompt || token.count > 0) {
     logit = logit > 0.0f ? __fdiv_rn(logit, request.repetition) : __fmul_rn(logit, request.repetition);
-    logit = fminf(fmaxf(logit, kLowestFloat), -kLowestFloat);
+    logit = saturate(logit);
   }
   if (token.count > 0) {
     logit = __fsub_rn(__fmaf_rn(-request.frequency, __uint2float_rn(token.count), logit), request.presence);
@@ -49,22 +49,34 @@ struct CountedDrafts {
 
 using Ids = Batch<kStepThreads>;
 constexpr uint32_t kTouchedWords = sizeof(logitguard_touched) / sizeof(uint32_t);
+constexpr uint32_t kEditWords = sizeof(logitguard_edit) / sizeof(uint32_t);
 
-// Claims each touched token whose id is `wanted`. For those that no mask has hidden, and whose `logit_of(id)`
-// is finite, it calls `take(id, value)` in some thread. The window must hold what is wanted. All threads
-// call it.
+// Claims each touched or edited token whose id is `wanted`. For those that no mask or edit has hidden, and
+// whose `logit_of(id)` is finite, it calls `take(id, value)` in some thread. The window must hold what is
+// wanted. All threads call it.
 template <class Wanted, class LogitOf, class Take>
 DEVICE void for_touched(const Window& window, const Request& request, const CountedDrafts& drafts,
                         Wanted wanted, LogitOf logit_of, Take take) {
   const logitguard_touched* touched = request.items<logitguard_touched>(request.touched);
-  // The list goes first, so that a draft is claimed only if it has no entry.
+  // The ids come from the list, then from the drafts, then from the edits. Whoever claims an id applies all
+  // three, so it is claimed from a later source only if the list has no entry for it.
 #pragma unroll 1
-  for (bool in_list = true;; in_list = false) {
-    const uint32_t count = in_list ? request.touched.count : request.drafted;
+  for (uint32_t source = 0; source < 3; source++) {
+    const bool in_list = source == 0, in_drafts = source == 1;
+    const uint32_t count = in_list     ? request.touched.count
+                           : in_drafts ? drafts.size(request)
+                                       : request.edit_count;
+    if (count == 0) continue;
+    if (!in_list) __syncthreads();
 #pragma unroll 1
     for (uint32_t first = threadIdx.x; first < count; first += Ids::kSize) {
-      const Ids ids(in_list ? request.items(request.touched) : request.drafts, first, count, kNone,
-                    in_list ? kTouchedWords : 1);
+      const Ids ids(in_list     ? request.items(request.touched)
+                    : in_drafts ? request.drafts
+                                : &request.edits->token,
+                    first, count, kNone,
+                    in_list     ? kTouchedWords
+                    : in_drafts ? 1
+                                : kEditWords);
       const uint32_t chosen = ids.where(wanted);
       if (chosen == 0) continue;
       float logits[Ids::kDepth];
@@ -75,12 +87,11 @@ DEVICE void for_touched(const Window& window, const Request& request, const Coun
         if (in_list) token = touched[first + i * kStepThreads];
         token.count += drafts.copies(request, token.id);
         const float logit = pick(logits, i);
-        if (window.claim(token.id) && fabsf(logit) < plus_inf())
-          take(token.id, penalise(request, token, logit));
+        if (!window.claim(token.id) || !(fabsf(logit) < plus_inf())) return;
+        const float value = edit(request, token.id, penalise(request, token, logit));
+        if (value != minus_inf()) take(token.id, value);
       });
     }
-    if (!in_list || drafts.size(request) == 0) return;
-    __syncthreads();
   }
 }
 

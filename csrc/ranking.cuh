@@ -24,7 +24,9 @@ struct Draw {
 
 // The token drawn is the first, in id order, whose running weight exceeds this.
 DEVICE uint64_t draw_point(const Request& request, uint64_t total) {
-  return __umul64hi(random_word(request.seed, request.generated(), request.child_index), total);
+  return __umul64hi(
+      random_word(request.seed, request.skipped + request.generated(), request.redraws, request.child_index),
+      total);
 }
 
 // The best token of the row. The row has a candidate.

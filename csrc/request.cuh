@@ -14,6 +14,9 @@ constexpr uint32_t kNone = LOGITGUARD_NONE;
 // The threads of a block, in both kernels of a step.
 constexpr uint32_t kStepThreads = 256;
 
+// All that the step says of one row.
+struct Plan : logitguard_step_row, logitguard_row_extras {};
+
 // The last `count` tokens before `end`.
 struct Tail {
   const uint32_t* end;
@@ -34,6 +37,9 @@ struct Request : logitguard_request {
   // The drafts before this row.
   const uint32_t* drafts;
   uint32_t drafted;
+  // What the step gives this row.
+  uint32_t redraws, edit_count;
+  const logitguard_edit* edits;
 
   template <class T = uint32_t>
   DEVICE T* items(const logitguard_list& list) const {
@@ -66,7 +72,7 @@ struct Request : logitguard_request {
   }
 
   // All threads call it, and a barrier must follow.
-  DEVICE void load(const logitguard_step& step, const logitguard_step_row& plan, uint32_t fetched) {
+  DEVICE void load(const logitguard_step& step, const Plan& plan, uint32_t fetched) {
     // Bytes, because the head has fields of several types.
     char* head = reinterpret_cast<char*>(static_cast<logitguard_request*>(this));
     if (threadIdx.x < kHeadWords) memcpy(head + 4 * threadIdx.x, &fetched, 4);
@@ -74,6 +80,9 @@ struct Request : logitguard_request {
       words = reinterpret_cast<uint32_t*>(plan.request);
       drafts = reinterpret_cast<const uint32_t*>(step.drafts) + plan.first_draft;
       drafted = plan.earlier_rows;
+      redraws = plan.redraws;
+      edit_count = plan.edits.count;
+      edits = reinterpret_cast<const logitguard_edit*>(step.edits) + plan.edits.at;
     }
   }
 };

@@ -42,6 +42,8 @@ struct Selection {
       Key list[kCapacity / 2];
       uint32_t bits[kWindow * kGroup / 32];
     } split;
+    // A bit set, in place of the list that every view has room for.
+    uint32_t marks[kCapacity];
   };
   alignas(16) Key few[kFew];
   uint64_t few_worth[kFew];

@@ -14,7 +14,11 @@
 //   nucleus.cuh   top_p without top_k: the cut.
 //   draw.cuh      Large top_k, and the draw from many tokens.
 //   logprobs.cuh  If they are wanted.
+//   details.cuh   The entropy, the logprobs of given tokens and the kept set, if they are wanted.
 //   commit.cuh    Once all of a request's rows are done: the drafts, the history and the stop rules.
+//
+// A row with a processed one beside it goes through both kernels twice, so that the two may differ in type.
+// The first pass draws, and leaves the token in the row's state. The second takes it from there.
 //
 // Races: a block has one part of one row, and no block waits for another. Blocks are ordered only by the
 // boundary between launches, and by arrives_last. The scan reads requests and writes none. In sample_draw
@@ -29,6 +33,9 @@ uint64_t logitguard_sample_scratch(uint32_t rows, uint32_t width) { return Scrat
 
 int logitguard_sample_init(uint32_t multiprocessors, logitguard_grid* grid) {
   *grid = {UINT32_MAX, UINT32_MAX};
+  uint32_t unused = 0;
+  const cudaError_t loaded = load_kernel<OrderBlock>(order_edits, kStepThreads, multiprocessors, &unused);
+  if (loaded != cudaSuccess) return loaded;
   return for_dtypes([&](auto dtype) {
     const cudaError_t error =
         load_kernel<ScanBlock<dtype>>(sample_scan<dtype>, kScanThreads, multiprocessors, &grid->scan_blocks);
@@ -36,6 +43,11 @@ int logitguard_sample_init(uint32_t multiprocessors, logitguard_grid* grid) {
     return load_kernel<DrawBlock<dtype>>(sample_draw<dtype>, kStepThreads, multiprocessors,
                                          &grid->select_blocks);
   });
+}
+
+int logitguard_order_edits(const logitguard_edit_args* args, void* stream) {
+  if (args->row_count == 0) return cudaSuccess;
+  return launch<OrderBlock>(order_edits, args->row_count, kStepThreads, stream, *args);
 }
 
 int logitguard_sample(const logitguard_sample_args* args, const logitguard_workspace* workspace,

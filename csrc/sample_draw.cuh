@@ -4,6 +4,7 @@
 #pragma once
 
 #include "commit.cuh"
+#include "details.cuh"
 #include "logprobs.cuh"
 #include "nucleus.cuh"
 #include "view.cuh"
@@ -13,12 +14,16 @@ namespace logitguard {
 // What a block knows of its row besides the view. It lies in shared memory, to keep registers free.
 struct Task {
   uint32_t index;
-  logitguard_step_row plan;
+  Plan plan;
   logitguard_verdict verdict;
   // The maxima of the row as it came.
   const uint32_t* raw_maxima;
-  // For raw logprobs: the weight of the row as it came.
-  uint64_t raw_total;
+  // What this pass is to the row, and whether it weighs the row as it came.
+  uint32_t pass, weighs_raw;
+  // If so, that weight. For the entropy, its moment too.
+  uint64_t raw_total, moment;
+  // In the second pass, what the first one found.
+  uint32_t token, end;
 };
 
 template <uint32_t kDtype>
@@ -56,13 +61,20 @@ template <class Block>
 OUT_OF_LINE bool weigh_part(Block& block, const Top top, Groups groups, uint32_t parts, Pool* pool,
                             uint32_t* parts_done) {
   const Request& request = block.view.request;
-  const bool with_view = request.top_k == 0;
+  const bool with_view = request.top_k == 0 && block.task.pass != LOGITGUARD_PASS_RAW;
+  const bool weighs_raw = block.task.weighs_raw;
   const bool view_is_raw =
       with_view && !block.view.altered && request.temperature == 1.0f && request.min_p_offset == minus_inf();
   Weights<Block> weights = {};
   if (can_sample(block, top)) {
+    if (__builtin_expect(weighs_raw && request.entropy, false)) {
+      const uint64_t moment = moment_of(block, groups, value_at(raw_top(block, top).level));
+      if (threadIdx.x == 0) block.task.moment = moment;
+      if (threadIdx.x == 0 && parts > 1)
+        atomicAdd(&in_device_memory(pool)->moment, (unsigned long long)moment);
+    }
     const Softmax softmax = softmax_of(request, top);
-    const bool with_raw = request.raw_logprobs && !view_is_raw;
+    const bool with_raw = weighs_raw && !view_is_raw;
     weights =
         weigh(block, groups,
               {softmax, with_view ? floor_of(request, softmax) : kAbsentLevel, with_view && request.has_top_p,
@@ -71,9 +83,10 @@ OUT_OF_LINE bool weigh_part(Block& block, const Top top, Groups groups, uint32_t
   if (parts > 1 && !pool_weights(weights, *in_device_memory(pool), in_device_memory(parts_done), parts))
     return false;
   block.bins.set(weights.bins);
-  if (request.raw_logprobs && view_is_raw) weights.raw_total = block_sum(block.partials, weights.bins.sum());
+  if (weighs_raw && view_is_raw) weights.raw_total = block_sum(block.partials, weights.bins.sum());
   // write_logprobs has a barrier before it reads this.
   if (threadIdx.x == 0) block.task.raw_total = weights.raw_total;
+  if (threadIdx.x == 0 && parts > 1 && request.entropy) block.task.moment = in_device_memory(pool)->moment;
   return true;
 }
 
@@ -108,7 +121,15 @@ DEVICE Draw draw(Block& block, const Top& top) {
   return ranked == kNotListed ? draw_wide(block, top) : draw_ranked(block, softmax_of(request, top), ranked);
 }
 
-// Writes the logprobs of `token`, in the request's mode. A scored token has no draw.
+// Where a result's details lie, behind its pairs.
+DEVICE logitguard_details* details_of(const Request& request, logitguard_row_result* result) {
+  uint32_t* pairs = reinterpret_cast<uint32_t*>(in_device_memory(result) + 1);
+  return reinterpret_cast<logitguard_details*>(pairs +
+                                               (request.logprobs == kNone ? 0 : 2 * request.logprobs));
+}
+
+// Writes the logprobs of `token` and of the tokens that were asked for, in the request's mode. A scored token
+// has no draw.
 template <class Block>
 OUT_OF_LINE void write_logprobs(Block& block, Top top, Draw drawn, uint32_t token, uint32_t wanted,
                                 logitguard_row_result* result) {
@@ -127,53 +148,90 @@ OUT_OF_LINE void write_logprobs(Block& block, Top top, Draw drawn, uint32_t toke
     drawn = {block.keys()(token + view.row.begin, logit < plus_inf() ? logit : minus_inf()),
              first_key_at(kLowestFiniteLevel), block.task.raw_total, was_altered ? 0 : drawn.ranked};
   }
-  describe(block, top, softmax, drawn, wanted, in_device_memory(result));
+  if (wanted != kNone) describe(block, top, softmax, drawn, wanted, in_device_memory(result));
+  if (view.request.logprob_ids.count != 0) {
+    write_token_logprobs(block, softmax, drawn.cut, drawn.total,
+                         reinterpret_cast<float*>(details_of(view.request, result) + 1));
+  }
 }
 
-// The pairs of logprobs that the row's result lists, or kNone.
+// Writes the entropy and the kept set, each in its pass. Says whether that set had room.
 template <class Block>
-DEVICE uint32_t logprobs_of(const Block& block, const SampleJob& job) {
-  return block.task.plan.scored == kNone ? block.view.request.logprobs : job.args.step->scored_top;
+OUT_OF_LINE bool write_details(Block& block, const Top top, Key cut, logitguard_row_result* result) {
+  const Request& request = block.view.request;
+  logitguard_details* details = details_of(request, result);
+  if (threadIdx.x == 0 && request.entropy && block.task.weighs_raw)
+    details->entropy = entropy_of(block.task.raw_total, block.task.moment);
+  if (request.kept_room == 0 || block.task.pass == LOGITGUARD_PASS_RAW) return true;
+  const uint32_t kept =
+      write_kept(block, top, cut, reinterpret_cast<uint32_t*>(details + 1) + request.logprob_ids.count);
+  if (threadIdx.x == 0) details->kept = kept;
+  return kept <= request.kept_room;
+}
+
+// The words behind the row's result.
+template <class Block>
+DEVICE uint32_t output_words(const Block& block, const SampleJob& job) {
+  return block.task.plan.scored == kNone ? block.view.request.output_words : 2 * job.args.step->scored_top;
 }
 
 // Samples or scores the row, and writes its result and its state.
 template <class Block>
 DEVICE void sample_row(Block& block, const SampleJob& job, const Top& top) {
-  const logitguard_step_row& plan = block.task.plan;
+  const Task& task = block.task;
+  const Request& request = block.view.request;
   uint32_t token = kNone, end = LOGITGUARD_END_BAD_ROW;
   Draw drawn = {};
   if (can_sample(block, top)) {
-    if (plan.scored == kNone) drawn = draw(block, top);
-    token = drawn.token == kNoKey ? plan.scored : block.id_of(drawn.token);
-    end = token == kNone ? LOGITGUARD_END_BROKEN_INVARIANT : LOGITGUARD_RUNNING;
+    if (task.pass == LOGITGUARD_PASS_RAW) {
+      token = task.token, end = task.end;
+    } else if (task.plan.flags & LOGITGUARD_ROW_BAD_EDIT) {
+      end = LOGITGUARD_END_BAD_EDIT;
+    } else {
+      if (task.plan.scored == kNone) drawn = draw(block, top);
+      token = drawn.token == kNoKey ? task.plan.scored : block.id_of(drawn.token);
+      end = token == kNone ? LOGITGUARD_END_BROKEN_INVARIANT : LOGITGUARD_RUNNING;
+    }
   }
-  const uint32_t logprobs = logprobs_of(block, job);
-  logitguard_row_result* result = job.row_result(plan, plan.earlier_rows, logprobs);
+  logitguard_row_result* result = job.row_result(task.plan, task.plan.earlier_rows, output_words(block, job));
+  if (__builtin_expect(token != kNone && (request.entropy | request.kept_room), false)) {
+    if (!write_details(block, top, drawn.cut, result)) token = kNone, end = LOGITGUARD_END_TOO_MANY_KEPT;
+    // The list has been overwritten.
+    drawn.ranked = 0;
+  }
   if (threadIdx.x == 0) {
-    result->verdict = block.task.verdict;
-    result->token = job.states[block.task.index].token = token;
-    job.states[block.task.index].end = end;
+    // A sound raw row leaves the verdict on the processed one in place.
+    if (task.pass != LOGITGUARD_PASS_RAW || (task.verdict.nan_count | task.verdict.has_inf))
+      result->verdict = task.verdict;
+    result->token = job.states[task.index].token = token;
+    job.states[task.index].end = end;
   }
-  if (token != kNone && logprobs != kNone) write_logprobs(block, top, drawn, token, logprobs, result);
-  if (threadIdx.x == 0) job.states[block.task.index].paths = block.paths;
+  const uint32_t pairs = task.plan.scored == kNone ? request.logprobs : job.args.step->scored_top;
+  const uint32_t other_pass = request.raw_logprobs ? LOGITGUARD_PASS_PROCESSED : LOGITGUARD_PASS_RAW;
+  if (token != kNone && (pairs != kNone || request.logprob_ids.count != 0) && task.pass != other_pass)
+    write_logprobs(block, top, drawn, token, pairs, result);
+  if (threadIdx.x == 0) job.states[task.index].paths = block.paths;
 }
 
 // Sets up the block for row `index`, and finds its top. A row that is not read has no maxima and no verdict.
 template <uint32_t kDtype>
-DEVICE Top open_row(DrawBlock<kDtype>& block, const SampleJob& job, uint32_t index,
-                    const logitguard_step_row& plan, bool is_read, bool altered) {
+DEVICE Top open_row(DrawBlock<kDtype>& block, const SampleJob& job, uint32_t index, const Plan& plan,
+                    bool is_read, bool altered) {
   const Row<kDtype> row = job.row<kDtype>(index);
   // These loads all go out before any is waited for.
   const uint32_t head = Request::fetch(plan);
   const logitguard_verdict of_lane =
       is_read ? lane_verdict(job.workspace.verdicts, index, job.segments) : logitguard_verdict{};
   const uint32_t own_level = own_top<kStepThreads>(job.maxima(index, false), is_read ? row.groups().last : 0);
+  const RowState& state = job.states[index];
+  const uint32_t weighs_raw = state.weighs_raw, token = state.token, end = state.end, paths = state.paths;
   const logitguard_verdict verdict = row_verdict(of_lane);
   block.view.load(*job.args.step, plan, head, row, job.maxima(index, false), altered);
   if (threadIdx.x == 0) {
     block.view.has_inf = verdict.has_inf;
-    block.task = {index, plan, verdict, job.maxima(index, true), 0};
-    block.paths = 0;
+    block.task =
+        Task{index, plan, verdict, job.maxima(index, true), job.pass_of(plan), weighs_raw, 0, 0, token, end};
+    block.paths = paths;
   }
   // This has the barrier that the view needs.
   const Top top = find_top(block, own_level);
@@ -186,7 +244,7 @@ template <uint32_t kDtype>
 __global__ void __launch_bounds__(kStepThreads, 2) sample_draw(const SampleJob job) {
   DrawBlock<kDtype>& block = shared_memory<DrawBlock<kDtype>>();
   const uint32_t index = blockIdx.x % job.args.matrix.rows, part = blockIdx.x / job.args.matrix.rows;
-  const logitguard_step_row plan = job.plan(index);
+  const Plan plan = job.plan(index);
   const Work work = job.states[index].work;
   const bool altered = job.states[index].altered;
   if ((work == Work::kNothing) | (plan.request == 0) | ((part > 0) & (work != Work::kWeigh))) {
@@ -202,10 +260,10 @@ __global__ void __launch_bounds__(kStepThreads, 2) sample_draw(const SampleJob j
       return;
   }
   if (work != Work::kUnread) sample_row(block, job, top);
+  if (block.task.pass == LOGITGUARD_PASS_PROCESSED) return;
   const uint32_t first_row = block.task.index - block.task.plan.earlier_rows;
   if (arrives_last(&job.states[first_row].rows_done, block.task.plan.span))
-    commit<kDtype>(block.partials, job, block.view.request, block.task.plan, first_row,
-                   logprobs_of(block, job));
+    commit(block.partials, job, block.view.request, block.task.plan, first_row, output_words(block, job));
 }
 
 }  // namespace logitguard

@@ -22,10 +22,10 @@ struct ScanBlock {
 // What a row needs. All threads find the same.
 struct Needs {
   Work work;
-  bool altered, raw_maxima;
+  bool altered, weighs_raw;
 };
 
-DEVICE Needs needs_of(const SampleJob& job, const logitguard_step_row& plan) {
+DEVICE Needs needs_of(const SampleJob& job, const Plan& plan) {
   const logitguard_step& step = *job.args.step;
   const uint32_t number = step.number;
   const uint32_t* drafts = reinterpret_cast<const uint32_t*>(step.drafts);
@@ -37,19 +37,21 @@ DEVICE Needs needs_of(const SampleJob& job, const logitguard_step_row& plan) {
       *in_device_memory(reinterpret_cast<const logitguard_request*>(plan.request));
   const uint32_t draft =
       plan.earlier_rows == 0 ? 0 : in_device_memory(drafts)[plan.first_draft + plan.earlier_rows - 1];
-  const bool altered = is_altered(request, plan);
-  Work work = (request.top_k == 0) | request.raw_logprobs ? Work::kWeigh : Work::kSample;
+  const uint32_t pass = job.pass_of(plan);
+  const bool draws = pass != LOGITGUARD_PASS_RAW, has_raw = pass != LOGITGUARD_PASS_PROCESSED;
+  const bool weighs_raw = has_raw & (request.weighs_raw != 0);
+  Work work = (draws & (request.top_k == 0)) | weighs_raw ? Work::kWeigh : Work::kSample;
   if ((request.end != LOGITGUARD_RUNNING) | (draft >= job.args.matrix.width)) work = Work::kUnread;
   // A step that is launched twice samples once. Scored rows change no request, and are scored again.
   if (request.last_step == number) work = Work::kNothing;
-  return {work, altered, bool(altered & (request.raw_logprobs != 0))};
+  if (!has_raw && (work == Work::kUnread || job.is_plain(plan))) work = Work::kNothing;
+  return {work, bool(draws & is_altered(request, plan)), weighs_raw};
 }
 
 // Scans `groups` of an altered row, and returns what this thread has found. All threads call it.
 template <uint32_t kDtype>
-DEVICE logitguard_verdict scan_altered(ScanBlock<kDtype>& block, const SampleJob& job,
-                                       const logitguard_step_row& plan, uint32_t index, Groups groups,
-                                       bool with_raw_maxima) {
+DEVICE logitguard_verdict scan_altered(ScanBlock<kDtype>& block, const SampleJob& job, const Plan& plan,
+                                       uint32_t index, Groups groups, bool with_raw_maxima) {
   const Row<kDtype> row = job.row<kDtype>(index);
   block.view.load(*job.args.step, plan, Request::fetch(plan), row, nullptr, true);
   __syncthreads();
@@ -87,22 +89,29 @@ __global__ void __launch_bounds__(kScanThreads, kScanBlocks<kDtype>) sample_scan
   static_assert(kScanThreads == kStepThreads, "the view is set up by a block of that size");
   ScanBlock<kDtype>& block = shared_memory<ScanBlock<kDtype>>();
   const uint32_t index = blockIdx.x / job.segments.per_row, segment = blockIdx.x % job.segments.per_row;
-  const logitguard_step_row plan = job.plan(index);
+  const Plan plan = job.plan(index);
   const Needs needs = needs_of(job, plan);
-  if (segment == 0 && threadIdx.x == 0)
-    job.states[index] = {needs.work, needs.altered, 0, 0, kNone, LOGITGUARD_END_BROKEN_INVARIANT, 0};
+  if (segment == 0 && threadIdx.x == 0) {
+    RowState state = {
+        needs.work, needs.altered, needs.weighs_raw, 0, 0, kNone, LOGITGUARD_END_BROKEN_INVARIANT, 0};
+    if (job.pass_of(plan) == LOGITGUARD_PASS_RAW) {
+      const RowState& drawn = job.states[index];
+      state.token = drawn.token, state.end = drawn.end, state.paths = drawn.paths;
+    }
+    job.states[index] = state;
+  }
   if (needs.work != Work::kSample && needs.work != Work::kWeigh) return;
   if (segment == 0 && needs.work == Work::kWeigh && job.parts.per_row > 1) {
 #pragma unroll
     for (uint32_t i = 0; i < kBins; i += kScanThreads) job.pools[index].bins[i + threadIdx.x] = 0;
-    if (threadIdx.x == 0) job.pools[index].raw_total = 0;
+    if (threadIdx.x == 0) job.pools[index].raw_total = job.pools[index].moment = 0;
   }
 
   const Row<kDtype> row = job.row<kDtype>(index);
   const Groups groups = job.segments.groups(segment, row.groups());
   logitguard_verdict found = {0, 0};
   if (__builtin_expect(needs.altered, false)) {
-    found = scan_altered(block, job, plan, index, groups, needs.raw_maxima);
+    found = scan_altered(block, job, plan, index, groups, needs.weighs_raw);
   } else {
     scan_groups<false>(row, groups, found, [&](const Scanned<kDtype>& own) {
       own.store_maxima(job.maxima(index, false), groups);

@@ -9,7 +9,7 @@ namespace logitguard {
 
 // What the second kernel is to do with a row.
 enum class Work : uint32_t {
-  // Nothing: the step has already happened, or the launch is for another batch size.
+  // Nothing: the step has already happened, or the launch is for another batch size or another pass.
   kNothing,
   // It has no request.
   kIdle,
@@ -22,9 +22,9 @@ enum class Work : uint32_t {
 };
 
 struct __align__(16) RowState {
-  // The scan sets these. The second kernel never changes the first two.
+  // The scan sets these. The second kernel never changes the first three.
   Work work;
-  uint32_t altered;
+  uint32_t altered, weighs_raw;
   // For arrives_last: the blocks that have weighed their part of the row, and in a request's first row,
   // the rows that are done.
   uint32_t parts_done, rows_done;
@@ -34,7 +34,7 @@ struct __align__(16) RowState {
 
 // Where the blocks that weigh parts of one row add up their sums. The scan clears it.
 struct __align__(16) Pool {
-  unsigned long long bins[kBins], raw_total;
+  unsigned long long bins[kBins], raw_total, moment;
 };
 
 // A row is weighed in at most this many parts, and only in a step of at most so many rows. A larger
@@ -61,8 +61,24 @@ struct SampleJob {
   // How the scan splits a row, and how the weighing does.
   Segments segments, parts;
 
-  DEVICE const logitguard_step_row& plan(uint32_t row) const {
-    return reinterpret_cast<const logitguard_step_row*>(args.step + 1)[row];
+  DEVICE Plan plan(uint32_t row) const {
+    const auto* rows = reinterpret_cast<const logitguard_step_row*>(args.step + 1);
+    Plan plan = {rows[row], {}};
+    // In a launch for another batch size they lie elsewhere, and are not needed.
+    if (__builtin_expect(args.step->has_extras && args.step->rows == args.matrix.rows, false)) {
+      static_cast<logitguard_row_extras&>(plan) =
+          reinterpret_cast<const logitguard_row_extras*>(rows + args.matrix.rows)[row];
+    }
+    return plan;
+  }
+
+  DEVICE static bool is_plain(const Plan& plan) {
+    return plan.flags & LOGITGUARD_ROW_PLAIN || plan.scored != kNone;
+  }
+
+  // What this pass is to a row. For one without a processed row, the second pass is the only one.
+  DEVICE uint32_t pass_of(const Plan& plan) const {
+    return args.pass == LOGITGUARD_PASS_RAW && is_plain(plan) ? LOGITGUARD_PASS_ONLY : args.pass;
   }
 
   template <uint32_t kDtype>
@@ -79,10 +95,10 @@ struct SampleJob {
     return reinterpret_cast<logitguard_span_result*>(results + plan.result);
   }
 
-  // The result of the request's row with this number, when each lists `logprobs` pairs.
+  // The result of the request's row with this number, when each has `output_words` behind it.
   DEVICE logitguard_row_result* row_result(const logitguard_step_row& plan, uint32_t number,
-                                           uint32_t logprobs) const {
-    const uint32_t words = sizeof(logitguard_row_result) / 4 + (logprobs == kNone ? 0 : 2 * logprobs);
+                                           uint32_t output_words) const {
+    const uint32_t words = sizeof(logitguard_row_result) / 4 + output_words;
     return reinterpret_cast<logitguard_row_result*>(reinterpret_cast<uint32_t*>(span_result(plan) + 1) +
                                                     number * words);
   }

@@ -1,4 +1,5 @@
-// A row as it would be after masks and penalties. It is never stored: see reread.cuh for what a view is.
+// A row as it would be after masks, penalties and edits. It is never stored: see reread.cuh for what a view
+// is.
 //
 // Such a row has two parts. Most values stand as they came, and a bit for each says which. The few that
 // a rule changes are worked out one by one, in each pass that needs them. A rule that hides tokens
@@ -12,11 +13,11 @@
 namespace logitguard {
 
 // Whether any rule may hide or change a token of the row.
-DEVICE bool is_altered(const logitguard_request& request, const logitguard_step_row& plan) {
+DEVICE bool is_altered(const logitguard_request& request, const Plan& plan) {
   const bool too_early =
       request.history.count - request.prompt_length + plan.earlier_rows < request.min_tokens;
   return (plan.mask != kNone) | too_early |
-         ((request.allowed.count | request.bad_words.count | request.touched.count |
+         ((request.allowed.count | request.bad_words.count | request.touched.count | plan.edits.count |
            (request.counts_output ? plan.earlier_rows : 0)) != 0);
 }
 
@@ -36,7 +37,7 @@ struct SampledView {
   CountedDrafts drafts;
 
   // The first half of setting it up. All threads call it, and a barrier must follow.
-  DEVICE void load(const logitguard_step& step, const logitguard_step_row& plan, uint32_t fetched,
+  DEVICE void load(const logitguard_step& step, const Plan& plan, uint32_t fetched,
                    const Row<kDtype>& own_row, const uint32_t* own_maxima, bool is_altered) {
     request.load(step, plan, fetched);
     if (threadIdx.x != 0) return;

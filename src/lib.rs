@@ -24,6 +24,7 @@
 //!
 //! | You have | Use |
 //! |---|---|
+//! | A function that samples one row | [`sample`] |
 //! | A model loop | [`Sampler`], and [`text`] for stop strings |
 //! | A sampler, or an attention indexer | [`topk::TopK`], for exact top-k and NaN counts |
 //! | A scheduler | [`runner::Runner`] over your [`model::Model`] |
@@ -54,7 +55,9 @@ pub mod serve;
 pub mod wire;
 
 // The public paths do not follow the folders, so that the folders are free to change.
-pub use backend::{Backend, counters, incident::Incident, logprobs::Logprobs};
+#[cfg(feature = "serde")]
+pub use backend::details::DetailLists;
+pub use backend::{Backend, counters, details::Details, incident::Incident, logprobs::Logprobs};
 pub use base::{BoxError, Error, Result, TokenId, limits};
 pub use generating::{engine, text};
 #[cfg(feature = "candle-0-11")]
@@ -64,6 +67,7 @@ pub use rules::config::{NanPolicy, SamplerConfig};
 pub use rules::degenerate::DegenerateTokens;
 #[cfg(feature = "serde")]
 pub use rules::degenerate::{ConfigFields, DegenerateRegistry};
+pub use rules::edits::Edit;
 pub use rules::end::{End, Fault, Finish};
 pub use rules::params::{LogprobsMode, RepetitionDetection, SamplingParams, StopScope, StopWord};
 #[cfg(feature = "serde")]
@@ -73,7 +77,9 @@ pub use running::stats::{Latency, Stats};
 pub use running::{health, inject, model, runner};
 #[cfg(feature = "serde")]
 pub use sampling::recorder::FlightRecorder;
-pub use sampling::sampler::{GrammarMasks, Outcome, Outcomes, Sampler, Score, Slot, Step, Ticket};
+pub use sampling::sampler::{
+    GrammarMasks, Outcome, Outcomes, Query, Sampler, Score, Slot, Step, Ticket, sample,
+};
 pub use sampling::topk;
 
 /// The crate whose `f16` and `bf16` [`Logits`] takes.
@@ -88,3 +94,8 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/integration.md")]
 struct IntegrationGuide;
+
+/// And for the guide to replacing a sampler.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/replacing.md")]
+struct ReplacingGuide;

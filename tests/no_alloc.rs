@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use common::{BACKENDS, Rng, RowKind};
 use logitguard::{
-    Backend, DegenerateTokens, GrammarMasks, Logits, LogprobsMode, NanPolicy, RepetitionDetection, Sampler,
-    SamplerConfig, SamplingParams, Step, StopWord,
+    Backend, DegenerateTokens, Edit, GrammarMasks, Logits, LogprobsMode, NanPolicy, RepetitionDetection,
+    Sampler, SamplerConfig, SamplingParams, Step, StopWord,
 };
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
@@ -46,9 +46,20 @@ fn requests() -> [(RowKind, SamplingParams); 8] {
     let penalised = plain.clone().with_repetition_penalty(1.2).with_frequency_penalty(0.5);
     let watched = plain.clone().with_stop_words([StopWord::spanning([1, 2, 3])]).with_min_tokens(20);
     [
-        (RowKind::Real, SamplingParams::greedy().with_logprobs(20)),
-        (RowKind::Real, penalised.clone().with_top_k(50).with_top_p(0.9).with_logit_bias([(5, 2.0)])),
-        (RowKind::Uniform, penalised.clone().with_temperature(50.0).with_logprobs(5)),
+        (RowKind::Real, SamplingParams::greedy().with_logprobs(20).with_return_entropy(true)),
+        (
+            RowKind::Real,
+            penalised
+                .clone()
+                .with_top_k(50)
+                .with_top_p(0.9)
+                .with_logit_bias([(5, 2.0)])
+                .with_return_kept(true),
+        ),
+        (
+            RowKind::Uniform,
+            penalised.clone().with_temperature(50.0).with_logprobs(5).with_logprob_token_ids([4, 8]),
+        ),
         (RowKind::Constant, plain.clone().with_top_p(0.9).with_logprobs(20)),
         (RowKind::NarrowBand, plain.clone().with_top_k(9000).with_min_p(0.1)),
         (RowKind::Uniform, watched.with_repetition_detection(RepetitionDetection::new(1..=4, 50))),
@@ -82,7 +93,8 @@ fn allocations(backend: Backend, threads: usize, in_flight: usize) -> usize {
     let mut masks: Vec<u32> = (0..words).map(|_| rng.word() as u32).collect();
     masks.extend((0..words).map(|word| u32::from(word == 0) << DRAFT));
     let masked_rows = [6, drafting];
-    let step = Step::new(&slots).with_drafts(&[DRAFT; 2]);
+    let edits = [Edit::new(1, 9, 1.0), Edit::new(0, 9, -1.0)];
+    let step = Step::new(&slots).with_drafts(&[DRAFT; 2]).with_edits(&edits);
     let step = step.with_masks(GrammarMasks::new(&masks, words).for_rows(&masked_rows));
 
     let mut round = || {

@@ -5,8 +5,8 @@ use parking_lot::Mutex;
 use super::Backend;
 use super::counters::{Counted, Counters};
 use super::cpu::Cpu;
-use super::incident::Incident;
-use super::row::{RowInput, RowWorker, Verdict, WantedLogprobs};
+use super::incident::{FaultedRow, Incident};
+use super::row::{RowInput, RowWorker, Verdict};
 use super::step::{CheckedStep, Span, SpanResult};
 use crate::base::limits::{MAX_STOP_IDS, MAX_WORDS};
 use crate::base::pool::Pool;
@@ -14,10 +14,16 @@ use crate::base::{Result, TokenId, caught};
 use crate::logits::HostRows;
 use crate::rules::config::SamplerConfig;
 use crate::rules::end::{End, Fault};
-use crate::rules::filters::Filter;
 use crate::rules::masks::{Masks, narrow_words};
-use crate::rules::params::LogprobsMode;
 use crate::rules::request::Request;
+use crate::rules::wanted::Wanted;
+
+/// The rows of a launch.
+#[derive(Clone, Copy)]
+pub(crate) struct StepRows<'a> {
+    pub raw: HostRows<'a>,
+    pub processed: Option<HostRows<'a>>,
+}
 
 /// The threads of a sampler or a top-k.
 pub(crate) struct Host {
@@ -63,7 +69,7 @@ impl Host {
         &mut self,
         config: &SamplerConfig,
         step: &CheckedStep,
-        logits: HostRows<'_>,
+        logits: StepRows<'_>,
         requests: &mut [Box<Request>],
         results: &mut [SpanResult],
     ) {
@@ -80,22 +86,13 @@ impl Host {
             },
         );
         self.pool.for_each(step.scored.iter().zip(scored), |thread, (&(row, token), result)| {
-            let input = RowInput {
-                row: logits.row(row, config.vocab_size()),
-                nan_policy: config.nan_policy(),
-                masks: Masks::default(),
-                penalties: None,
-                filter: Filter::GREEDY,
-                random: 0,
-                scored: Some(token),
-            };
-            result.reset(1, Some(step.scored_top));
-            let logprobs =
-                WantedLogprobs { top: step.scored_top, mode: LogprobsMode::Raw, out: result.next_logprobs() };
+            let row = RowInput::greedy(logits.raw.row(row, config.vocab_size()), config.nan_policy());
+            let input = RowInput { scored: Some(token), wanted: Wanted::score(step.scored_top), ..row };
+            result.reset(1, &input.wanted);
             let mut sampled = (Verdict::default(), Err(Fault::Internal));
             self.workers[thread]
                 .lock()
-                .survives(|worker| sampled = worker.rows.sample(&input, Some(logprobs)));
+                .survives(|worker| sampled = worker.rows.sample(&input, result.next_outputs()));
             result.record_score(sampled);
         });
     }
@@ -121,35 +118,44 @@ impl Worker {
         &mut self,
         config: &SamplerConfig,
         step: &CheckedStep,
-        logits: HostRows<'_>,
+        logits: StepRows<'_>,
         span: &Span,
         request: &mut Request,
         result: &mut SpanResult,
     ) {
-        let (top, mode) = (request.state.params.logprobs(), request.state.params.logprobs_mode());
-        result.reset(span.rows.len(), top);
+        result.reset(span.rows.len(), &Wanted::new(&request.state.params, config));
         let mut drafts = step.drafts(span).iter();
         for row in span.rows.clone() {
             if request.state.end.is_some() {
                 break;
             }
-            let allowed = request.allowed.as_deref();
+            let (allowed, raw) = (request.allowed.as_deref(), logits.raw.row(row, config.vocab_size()));
+            let processed = logits.processed.filter(|_| !step.is_plain(row));
+            let processed = processed.map(|rows| rows.row(row, config.vocab_size()));
+            let (edits, redraws) = (&step.edits.edits[step.edits.range(row)], step.redraws(row));
             let input = RowInput {
-                row: logits.row(row, config.vocab_size()),
+                row: processed.unwrap_or(raw),
+                raw: processed.and(Some(raw)),
                 nan_policy: config.nan_policy(),
                 masks: Masks::new(&request.state, allowed, step.mask(row), config, &mut self.banned),
                 penalties: request.penalties.as_ref(),
+                edits,
                 filter: request.filter,
-                random: request.random_word(),
+                random: request.random_word(redraws),
                 scored: None,
+                wanted: Wanted::new(&request.state.params, config),
             };
-            let logprobs = top.map(|top| WantedLogprobs { top, mode, out: result.next_logprobs() });
-            let (verdict, token) = self.rows.sample(&input, logprobs);
+            let (verdict, token) = self.rows.sample(&input, result.next_outputs());
             result.record_row(request, config, (verdict, token));
             if config.keep_faulted_rows() && matches!(request.state.end, Some(End::Fault(_))) {
-                let row_values = logits.row(row, config.vocab_size()).values().collect();
-                result.incident =
-                    Incident::new(request, config, row_values, step.mask(row).map(narrow_words));
+                let faulted = FaultedRow {
+                    raw: raw.values().collect(),
+                    processed: processed.map(|row| row.values().collect()),
+                    grammar_mask: step.mask(row).map(narrow_words),
+                    edits: edits.to_vec(),
+                    redraws,
+                };
+                result.incident = Incident::new(request, config, faulted);
             }
             if token.ok() != drafts.next().copied() {
                 break;
@@ -163,7 +169,7 @@ impl Worker {
 mod tests {
     use super::*;
     use crate::backend::picks::TopKParams;
-    use crate::backend::row::Sampled;
+    use crate::backend::row::{Outputs, Sampled};
     use crate::logits::{Logits, Row};
     use crate::rules::params::SamplingParams;
     use crate::rules::state::RequestState;
@@ -172,9 +178,9 @@ mod tests {
     struct Buggy(Cpu);
 
     impl RowWorker for Buggy {
-        fn sample(&mut self, input: &RowInput<'_>, logprobs: Option<WantedLogprobs<'_>>) -> Sampled {
+        fn sample(&mut self, input: &RowInput<'_>, out: Outputs<'_>) -> Sampled {
             assert_ne!(input.row.get(0), 13.0);
-            self.0.sample(input, logprobs)
+            self.0.sample(input, out)
         }
 
         fn top_k(&mut self, row: Row<'_>, params: &TopKParams, indices: &mut [i32]) -> usize {
@@ -203,7 +209,7 @@ mod tests {
         host.sample(
             &config,
             &step,
-            Logits::new(&rows, 2).unwrap().on_host().unwrap(),
+            StepRows { raw: Logits::new(&rows, 2).unwrap().on_host().unwrap(), processed: None },
             &mut requests,
             &mut results,
         );

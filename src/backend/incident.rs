@@ -1,6 +1,7 @@
 //! A faulted row, copied aside with all that is needed to sample it again.
 
 use crate::rules::config::SamplerConfig;
+use crate::rules::edits::{Edit, TokenEdit};
 use crate::rules::end::{End, Fault};
 use crate::rules::request::Request;
 use crate::rules::state::RequestState;
@@ -10,43 +11,72 @@ use crate::rules::state::RequestState;
 #[derive(Clone, Debug)]
 pub struct Incident {
     fault: Fault,
-    logits: Vec<f32>,
-    grammar_mask: Option<Vec<u32>>,
+    row: FaultedRow,
     state: RequestState,
     config: SamplerConfig,
 }
 
+/// A row, and what its step gave it.
+#[derive(Clone, Debug)]
+pub(crate) struct FaultedRow {
+    pub raw: Vec<f32>,
+    pub processed: Option<Vec<f32>>,
+    pub grammar_mask: Option<Vec<u32>>,
+    pub edits: Vec<TokenEdit>,
+    pub redraws: u32,
+}
+
 impl Incident {
     /// `None` unless the last row that was judged for `request` ended it with a fault of the row's own.
-    pub(crate) fn new(
-        request: &Request,
-        config: &SamplerConfig,
-        logits: Vec<f32>,
-        grammar_mask: Option<Vec<u32>>,
-    ) -> Option<Box<Self>> {
+    pub(crate) fn new(request: &Request, config: &SamplerConfig, row: FaultedRow) -> Option<Box<Self>> {
+        use Fault::{DegenerateRun, InfLogits, NanLogits, NoCandidates};
         let mut state = request.state.clone();
-        let Some(End::Fault(fault)) = state.end.take().filter(|&end| end != End::Fault(Fault::Device)) else {
+        let Some(End::Fault(fault @ (NanLogits { .. } | InfLogits | NoCandidates | DegenerateRun { .. }))) =
+            state.end.take()
+        else {
             return None;
         };
-        if matches!(fault, Fault::DegenerateRun { .. }) {
+        if matches!(fault, DegenerateRun { .. }) {
             state.tokens.pop();
+            // Without the whole output, the state would not draw the same token again.
+            if request.skipped > 0 {
+                return None;
+            }
         }
-        Some(Box::new(Self { fault, logits, grammar_mask, state, config: config.clone() }))
+        Some(Box::new(Self { fault, row, state, config: config.clone() }))
     }
 
     getters! {
         /// The fault.
         fault: Fault;
-        /// The row within the vocabulary, widened exactly.
-        ref logits: &[f32];
         /// The request, with the history that it had just before the row.
         ref state: &RequestState;
         /// The settings of the sampler.
         ref config: &SamplerConfig;
     }
 
+    /// The row that was to be drawn from, within the vocabulary and widened exactly.
+    pub fn logits(&self) -> &[f32] {
+        self.row.processed.as_ref().unwrap_or(&self.row.raw)
+    }
+
+    /// The model's row, if [`logits`](Self::logits) was processed from it.
+    pub fn raw_logits(&self) -> Option<&[f32]> {
+        self.row.processed.as_ref().map(|_| &self.row.raw[..])
+    }
+
     /// The row's grammar mask, if it had one.
     pub fn grammar_mask(&self) -> Option<&[u32]> {
-        self.grammar_mask.as_deref()
+        self.row.grammar_mask.as_deref()
+    }
+
+    /// The row's edits, as those of a row 0, in the order of their tokens.
+    pub fn edits(&self) -> impl ExactSizeIterator<Item = Edit> {
+        self.row.edits.iter().map(|edit| Edit::new(0, edit.token, edit.delta))
+    }
+
+    /// How many tokens had been turned down at this position.
+    pub fn redraws(&self) -> u32 {
+        self.row.redraws
     }
 }

@@ -5,6 +5,7 @@ pub mod counters;
 mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+pub(crate) mod details;
 pub(crate) mod host;
 mod host_topk;
 pub(crate) mod incident;

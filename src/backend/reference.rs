@@ -1,10 +1,10 @@
 //! The oracle: samples a row just as docs/sampling.md defines it, with a copy of the row and a full sort.
 
 use super::picks::{Order, Ties, TopKParams};
-use super::row::{RowInput, RowWorker, Sampled, Verdict, WantedLogprobs};
+use super::row::{Outputs, RowInput, RowWorker, Sampled, Verdict};
 use crate::base::TokenId;
 use crate::base::arith::key::Key;
-use crate::base::arith::weight::{Softmax, Temperature, draw_point};
+use crate::base::arith::weight::{Softmax, Temperature, draw_point, entropy};
 use crate::logits::Row;
 use crate::rules::end::Fault;
 use crate::rules::masks::has_bit;
@@ -13,12 +13,13 @@ use crate::rules::params::LogprobsMode;
 pub(super) struct Reference;
 
 impl RowWorker for Reference {
-    fn sample(&mut self, input: &RowInput<'_>, logprobs: Option<WantedLogprobs<'_>>) -> Sampled {
-        let verdict = Verdict {
-            nan_count: self.count_nans(input.row),
-            has_inf: input.row.values().any(|value| value == f32::INFINITY),
+    fn sample(&mut self, input: &RowInput<'_>, out: Outputs<'_>) -> Sampled {
+        let mut judge = |row: Row<'_>| Verdict {
+            nan_count: self.count_nans(row),
+            has_inf: row.values().any(|value| value == f32::INFINITY),
         };
-        (verdict, verdict.enforce(input.nan_policy).and_then(|()| sample(input, logprobs)))
+        let verdict = input.raw.map(&mut judge).unwrap_or_default().or(judge(input.row));
+        (verdict, verdict.enforce(input.nan_policy).and_then(|()| sample(input, out)))
     }
 
     fn top_k(&mut self, row: Row<'_>, params: &TopKParams, indices: &mut [i32]) -> usize {
@@ -42,10 +43,12 @@ impl RowWorker for Reference {
     }
 }
 
-fn sample(input: &RowInput<'_>, logprobs: Option<WantedLogprobs<'_>>) -> Result<TokenId, Fault> {
-    let raw: Vec<f32> =
-        input.row.values().map(|x| if x.is_finite() { x } else { f32::NEG_INFINITY }).collect();
-    let mut kept = ranked(&masked_and_penalised(raw.clone(), input));
+fn sample(input: &RowInput<'_>, out: Outputs<'_>) -> Result<TokenId, Fault> {
+    let raw = sound_values(input.raw.unwrap_or(input.row));
+    if !raw.iter().any(|value| value.is_finite()) {
+        return Err(Fault::NoCandidates);
+    }
+    let mut kept = ranked(&adjusted(sound_values(input.row), input));
     let max = kept.first().ok_or(Fault::NoCandidates)?.value();
     let softmax = Softmax { max, temperature: input.filter.temperature };
 
@@ -61,22 +64,46 @@ fn sample(input: &RowInput<'_>, logprobs: Option<WantedLogprobs<'_>>) -> Result<
 
     let token = input.scored.unwrap_or(token);
 
-    if let Some(WantedLogprobs { top, mode, out }) = logprobs {
-        let (keys, temperature) = match mode {
+    let (wanted, Outputs { logprobs, details }) = (input.wanted, out);
+    if let Some(max_kept) = wanted.kept {
+        if kept.len() > max_kept {
+            return Err(Fault::TooManyKept { max_kept });
+        }
+        details.kept.extend(by_id.iter().map(|key| key.id()));
+    }
+    if wanted.entropy {
+        let keys = ranked(&raw);
+        let softmax = Softmax { max: keys[0].value(), temperature: Temperature::ONE };
+        let moment = keys.iter().map(|key| softmax.moment(key.value())).sum();
+        details.entropy = Some(entropy(total(&keys, softmax), moment));
+    }
+    if wanted.has_logprobs(wanted.mode) {
+        let (keys, temperature) = match wanted.mode {
             LogprobsMode::Raw => (ranked(&raw), Temperature::ONE),
             LogprobsMode::Processed => (kept, softmax.temperature),
         };
         let softmax = Softmax { max: keys[0].value(), temperature };
         let total = total(&keys, softmax);
-        out.rank = 1 + keys.iter().take_while(|key| key.id() != token).count();
-        out.logprob =
-            softmax.logprob(keys.get(out.rank - 1).map_or(f32::NEG_INFINITY, |key| key.value()), total);
-        out.top = keys.iter().take(top).map(|key| (key.id(), softmax.logprob(key.value(), total))).collect();
+        let pair = |key: &Key| (key.id(), softmax.logprob(key.value(), total));
+        let asked = wanted.token_ids.iter().filter_map(|&id| keys.iter().find(|key| key.id() == id));
+        details.token_logprobs.extend(asked.map(pair));
+        if let Some(top) = wanted.top {
+            logprobs.rank = 1 + keys.iter().take_while(|key| key.id() != token).count();
+            let value = keys.get(logprobs.rank - 1).map_or(f32::NEG_INFINITY, |key| key.value());
+            logprobs.logprob = softmax.logprob(value, total);
+            logprobs.top = keys.iter().take(top).map(pair).collect();
+        }
     }
     Ok(token)
 }
 
-fn masked_and_penalised(mut values: Vec<f32>, input: &RowInput<'_>) -> Vec<f32> {
+/// With -inf for NaN and +inf.
+fn sound_values(row: Row<'_>) -> Vec<f32> {
+    row.values().map(|x| if x.is_finite() { x } else { f32::NEG_INFINITY }).collect()
+}
+
+/// After masks, penalties and edits.
+fn adjusted(mut values: Vec<f32>, input: &RowInput<'_>) -> Vec<f32> {
     for (id, value) in (0..).zip(&mut values) {
         if [input.masks.grammar, input.masks.allowed].into_iter().flatten().any(|set| !has_bit(set, id)) {
             *value = f32::NEG_INFINITY;
@@ -89,6 +116,9 @@ fn masked_and_penalised(mut values: Vec<f32>, input: &RowInput<'_>) -> Vec<f32> 
         for token in penalties.tokens() {
             values[token.id as usize] = penalties.apply(token, values[token.id as usize]);
         }
+    }
+    for edit in input.edits {
+        values[edit.token as usize] = edit.apply(values[edit.token as usize]);
     }
     values
 }

@@ -1,34 +1,61 @@
 //! What a host backend is given for one row, and what it answers.
 
 use super::counters::PathCounts;
+use super::details::Details;
 use super::logprobs::Logprobs;
 use super::picks::TopKParams;
 use crate::base::TokenId;
 use crate::logits::Row;
 use crate::rules::config::NanPolicy;
+use crate::rules::edits::TokenEdit;
 use crate::rules::end::Fault;
 use crate::rules::filters::Filter;
 use crate::rules::masks::Masks;
-use crate::rules::params::LogprobsMode;
 use crate::rules::penalties::Penalties;
+use crate::rules::wanted::Wanted;
 
 #[derive(Clone, Copy)]
 pub(super) struct RowInput<'a> {
+    /// The row to draw from.
     pub row: Row<'a>,
+    /// The model's row, if `row` was made of it by a processor.
+    pub raw: Option<Row<'a>>,
     pub nan_policy: NanPolicy,
     pub masks: Masks<'a>,
     pub penalties: Option<&'a Penalties>,
+    /// In the order of their tokens.
+    pub edits: &'a [TokenEdit],
     pub filter: Filter,
     pub random: u64,
     /// The token whose raw logprobs are wanted, in place of the one that is drawn.
     pub scored: Option<TokenId>,
+    pub wanted: Wanted<'a>,
 }
 
-/// A request for logprobs, and the place for them.
-pub(super) struct WantedLogprobs<'a> {
-    pub top: usize,
-    pub mode: LogprobsMode,
-    pub out: &'a mut Logprobs,
+impl<'a> RowInput<'a> {
+    /// Takes the best token of a row as it came.
+    pub fn greedy(row: Row<'a>, nan_policy: NanPolicy) -> Self {
+        let (masks, wanted) = Default::default();
+        let filter = Filter::GREEDY;
+        Self {
+            row,
+            raw: None,
+            nan_policy,
+            masks,
+            penalties: None,
+            edits: &[],
+            filter,
+            random: 0,
+            scored: None,
+            wanted,
+        }
+    }
+}
+
+/// The places for what is wanted of a row. They start out empty.
+pub(super) struct Outputs<'a> {
+    pub logprobs: &'a mut Logprobs,
+    pub details: &'a mut Details,
 }
 
 /// The judgement of a raw row.
@@ -41,6 +68,11 @@ pub(super) struct Verdict {
 impl Verdict {
     pub fn is_corrupt(self) -> bool {
         self.nan_count > 0 || self.has_inf
+    }
+
+    /// The verdict on a raw row and the one processed from it. A corrupt raw row is the cause, and speaks for both.
+    pub fn or(self, processed: Self) -> Self {
+        if self.is_corrupt() { self } else { processed }
     }
 
     pub fn enforce(self, policy: NanPolicy) -> Result<(), Fault> {
@@ -56,7 +88,7 @@ pub(super) type Sampled = (Verdict, Result<TokenId, Fault>);
 
 /// Works on rows one at a time, on one thread.
 pub(super) trait RowWorker: Send {
-    fn sample(&mut self, input: &RowInput<'_>, logprobs: Option<WantedLogprobs<'_>>) -> Sampled;
+    fn sample(&mut self, input: &RowInput<'_>, out: Outputs<'_>) -> Sampled;
 
     /// Writes the picks to the front of `indices`, and returns the NaN count.
     fn top_k(&mut self, row: Row<'_>, params: &TopKParams, indices: &mut [i32]) -> usize;

@@ -2,13 +2,16 @@
 
 use std::ops::Range;
 
+use super::details::Details;
 use super::incident::Incident;
 use super::logprobs::Logprobs;
-use super::row::Sampled;
+use super::row::{Outputs, Sampled};
 use crate::base::TokenId;
 use crate::rules::config::SamplerConfig;
+use crate::rules::edits::SortedEdits;
 use crate::rules::end::{End, Fault};
 use crate::rules::request::Request;
+use crate::rules::wanted::Wanted;
 
 /// The rows of one request in a step.
 #[derive(Clone, Debug)]
@@ -34,10 +37,17 @@ pub(crate) struct CheckedStep {
     /// The 32-bit words in each mask.
     pub mask_stride: usize,
     pub masks: Vec<u64>,
-    /// In place of `drafts` and `masks`, if the caller has them in device memory. They are borrowed only
-    /// until the step has been prepared.
+    pub edits: SortedEdits,
+    /// For each row. Empty for none.
+    pub redraws: Vec<u32>,
+    /// For each row, whether it is drawn from as it came even if the launch has processed rows. Empty for none.
+    pub plain: Vec<bool>,
+    /// In place of `drafts`, `masks` and `edits`, if the caller has them in device memory. They are borrowed
+    /// only until the step has been prepared.
     pub device_drafts: Option<DeviceWords>,
     pub device_masks: Option<DeviceWords>,
+    /// The rows, the tokens and the deltas.
+    pub device_edits: Option<[DeviceWords; 3]>,
 }
 
 /// Words in device memory. Without CUDA there are none.
@@ -49,6 +59,21 @@ pub(crate) type DeviceWords = std::convert::Infallible;
 impl CheckedStep {
     pub fn drafts(&self, span: &Span) -> &[TokenId] {
         &self.drafts[span.first_draft..][..span.rows.len() - 1]
+    }
+
+    pub fn redraws(&self, row: usize) -> u32 {
+        self.redraws.get(row).copied().unwrap_or(0)
+    }
+
+    pub fn is_plain(&self, row: usize) -> bool {
+        self.plain.get(row) == Some(&true)
+    }
+
+    /// Whether any row may have edits, a redraw, or no processed row beside it.
+    #[cfg(feature = "cuda")]
+    pub fn has_extras(&self) -> bool {
+        let has_edits = !self.edits.edits.is_empty() || self.device_edits.is_some();
+        has_edits || !self.plain.is_empty() || self.redraws.iter().any(|&redraws| redraws > 0)
     }
 
     pub fn mask_index(&self, row: usize) -> Option<usize> {
@@ -68,6 +93,9 @@ pub(crate) struct SpanResult {
     /// The first `logprobs_len` are of this step; the others only keep their memory.
     logprobs: Vec<Logprobs>,
     logprobs_len: usize,
+    /// Likewise.
+    details: Vec<Details>,
+    details_len: usize,
     pub end: Option<End>,
     pub rows_judged: usize,
     pub nan_count: usize,
@@ -84,30 +112,36 @@ pub(crate) struct SpanResult {
 }
 
 impl SpanResult {
-    /// Empties the result, and makes room for `rows` tokens with `top` logprobs each.
-    pub fn reset(&mut self, rows: usize, top: Option<usize>) {
+    /// Empties the result, and makes room for `rows` tokens and what is `wanted` of each.
+    pub fn reset(&mut self, rows: usize, wanted: &Wanted<'_>) {
         self.tokens.clear();
         self.tokens.reserve(rows);
         self.corrupt_rows.clear();
         (self.first_corruption, self.incident) = (false, None);
         (self.device_fault, self.failed_unjudged) = (false, false);
-        if let Some(top) = top {
-            self.logprobs.resize_with(rows.max(self.logprobs.len()), Logprobs::default);
-            for logprobs in &mut self.logprobs[..rows] {
-                logprobs.top.clear();
-                logprobs.top.reserve(top);
-            }
+        self.logprobs.resize_with(rows.max(self.logprobs.len()), Logprobs::default);
+        self.details.resize_with(self.logprobs.len(), Details::default);
+        for (logprobs, details) in self.logprobs[..rows].iter_mut().zip(&mut self.details) {
+            logprobs.top.clear();
+            logprobs.top.reserve(wanted.top.unwrap_or(0));
+            details.token_logprobs.clear();
+            details.token_logprobs.reserve(wanted.token_ids.len());
+            details.kept.clear();
+            details.kept.reserve(wanted.kept.unwrap_or(0));
+            details.entropy = None;
         }
+        self.details_len = 0;
         (self.logprobs_len, self.end, self.rows_judged, self.nan_count, self.corrupted) =
             (0, None, 0, 0, false);
     }
 
-    /// The place for the logprobs of the token that is being sampled.
-    pub fn next_logprobs(&mut self) -> &mut Logprobs {
-        &mut self.logprobs[self.tokens.len()]
+    /// The places for what is wanted of the row that is being sampled.
+    pub(super) fn next_outputs(&mut self) -> Outputs<'_> {
+        let index = self.tokens.len();
+        Outputs { logprobs: &mut self.logprobs[index], details: &mut self.details[index] }
     }
 
-    /// Enters a judged row here and in its request. Its logprobs have been written already.
+    /// Enters a judged row here and in its request. Its outputs have been written already.
     pub(super) fn record_row(
         &mut self,
         request: &mut Request,
@@ -126,7 +160,9 @@ impl SpanResult {
             Err(fault) => request.state.end = Some(End::Fault(fault)),
             Ok(token) => {
                 self.tokens.push(token);
-                self.logprobs_len += usize::from(request.state.params.logprobs().is_some());
+                let wanted = Wanted::new(&request.state.params, config);
+                self.logprobs_len += usize::from(wanted.top.is_some());
+                self.details_len += usize::from(wanted.has_details());
                 request.push(token, config);
             }
         }
@@ -134,7 +170,7 @@ impl SpanResult {
 
     /// Drops what the step had given the request, which has failed.
     pub(super) fn fail_after_panic(&mut self) {
-        self.reset(0, None);
+        self.reset(0, &Wanted::default());
         (self.end, self.failed_unjudged) = (Some(End::Fault(Fault::Internal)), true);
     }
 
@@ -147,5 +183,9 @@ impl SpanResult {
 
     pub fn logprobs(&self) -> &[Logprobs] {
         &self.logprobs[..self.logprobs_len]
+    }
+
+    pub fn details(&self) -> &[Details] {
+        &self.details[..self.details_len]
     }
 }

@@ -23,6 +23,10 @@ pub const MAX_LOGPROBS: usize = MAX_VOCAB_SIZE;
 pub const MAX_TOP_K: usize = 8192;
 /// Entries in `logit_bias`.
 pub const MAX_LOGIT_BIASES: usize = 4096;
+/// Entries in `logprob_token_ids`.
+pub const MAX_LOGPROB_TOKEN_IDS: usize = 1024;
+/// Edits in one step, of all its rows together.
+pub const MAX_EDITS: usize = 1 << 24;
 /// Entries in each of `stop_token_ids`, the EOS ids and the declared degenerate tokens.
 pub const MAX_STOP_IDS: usize = 1024;
 /// Entries in each of `bad_words`, `stop_words` and `stop`.

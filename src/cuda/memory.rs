@@ -144,6 +144,19 @@ impl Drop for DeviceBuffer {
     }
 }
 
+impl DeviceData {
+    /// Waits for `stream`, and reads `bytes` from byte `offset` on.
+    ///
+    /// # Safety
+    /// The [`DeviceSlice`] that this came from is still borrowed, and holds those bytes.
+    pub unsafe fn read(&self, stream: &Stream, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the source, and the wait ends the copy while `bytes` is borrowed.
+        unsafe { result::memcpy_dtoh_async(bytes, self.address(stream)? + offset as u64, stream.handle()) }
+            .during("copying from the device")?;
+        stream.synchronize()
+    }
+}
+
 /// Page-locked host memory, which copies read and write while the host goes on. It is cached, unlike
 /// cudarc's write-combined kind, because results are read from it.
 pub(crate) struct Pinned {

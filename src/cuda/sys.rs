@@ -32,6 +32,13 @@ pub const LOGITGUARD_END_STOP_TOKEN: u32 = 5;
 pub const LOGITGUARD_END_EOS: u32 = 6;
 pub const LOGITGUARD_END_BAD_ROW: u32 = 7;
 pub const LOGITGUARD_END_BROKEN_INVARIANT: u32 = 8;
+pub const LOGITGUARD_END_BAD_EDIT: u32 = 9;
+pub const LOGITGUARD_END_TOO_MANY_KEPT: u32 = 10;
+pub const LOGITGUARD_PASS_ONLY: u32 = 0;
+pub const LOGITGUARD_PASS_PROCESSED: u32 = 1;
+pub const LOGITGUARD_PASS_RAW: u32 = 2;
+pub const LOGITGUARD_ROW_PLAIN: u32 = 1;
+pub const LOGITGUARD_ROW_BAD_EDIT: u32 = 2;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct logitguard_grid {
@@ -94,6 +101,18 @@ pub struct logitguard_word {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct logitguard_asked {
+    pub token: u32,
+    pub place: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct logitguard_edit {
+    pub token: u32,
+    pub delta: f32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct logitguard_request {
     pub seed: u64,
     pub share: u64,
@@ -108,6 +127,7 @@ pub struct logitguard_request {
     pub stop_ids: logitguard_list,
     pub guarded_ids: logitguard_list,
     pub loop_matches: logitguard_list,
+    pub logprob_ids: logitguard_list,
     pub temperature: f32,
     pub scale: f32,
     pub reach: f32,
@@ -120,6 +140,12 @@ pub struct logitguard_request {
     pub counts_output: u32,
     pub logprobs: u32,
     pub raw_logprobs: u32,
+    pub entropy: u32,
+    pub weighs_raw: u32,
+    pub kept_room: u32,
+    pub output_words: u32,
+    pub skipped: u32,
+    pub unused: u32,
     pub child_index: u32,
     pub prompt_length: u32,
     pub max_length: u32,
@@ -139,13 +165,14 @@ pub struct logitguard_step {
     pub masks: u64,
     pub drafts: u64,
     pub results: u64,
+    pub edits: u64,
     pub incidents: u64,
     pub mask_stride: u32,
     pub rows: u32,
     pub number: u32,
     pub scored_top: u32,
     pub faulted: u32,
-    pub unused: u32,
+    pub has_extras: u32,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
@@ -160,6 +187,13 @@ pub struct logitguard_step_row {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct logitguard_row_extras {
+    pub edits: logitguard_list,
+    pub redraws: u32,
+    pub flags: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct logitguard_span_result {
     pub step: u32,
     pub length_before: u32,
@@ -167,7 +201,7 @@ pub struct logitguard_span_result {
     pub end: u32,
     pub stop_word: u32,
     pub incident: u32,
-    pub incident_has_mask: u32,
+    pub has_processed: u32,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
@@ -179,13 +213,34 @@ pub struct logitguard_row_result {
     pub top_count: u32,
 }
 #[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct logitguard_details {
+    pub entropy: f32,
+    pub kept: u32,
+}
+#[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct logitguard_sample_args {
     pub matrix: logitguard_matrix,
+    pub processed: logitguard_matrix,
     pub step: *mut logitguard_step,
     pub scratch: *mut ::core::ffi::c_void,
     pub last_tokens: *mut u32,
     pub accepted: *mut u32,
+    pub pass: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct logitguard_edit_args {
+    pub rows: *const u32,
+    pub tokens: *const u32,
+    pub deltas: *const f32,
+    pub ordered: *mut logitguard_edit,
+    pub plans: *const logitguard_step_row,
+    pub extras: *mut logitguard_row_extras,
+    pub count: u32,
+    pub row_count: u32,
+    pub width: u32,
 }
 unsafe extern "C" {
     pub fn logitguard_counter_slots() -> u32;
@@ -206,6 +261,10 @@ unsafe extern "C" {
     ) -> ::core::ffi::c_int;
     pub fn logitguard_sample_scratch(rows: u32, width: u32) -> u64;
     pub fn logitguard_sample_init(multiprocessors: u32, grid: *mut logitguard_grid) -> ::core::ffi::c_int;
+    pub fn logitguard_order_edits(
+        args: *const logitguard_edit_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> ::core::ffi::c_int;
     pub fn logitguard_sample(
         args: *const logitguard_sample_args,
         workspace: *const logitguard_workspace,

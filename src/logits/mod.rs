@@ -198,6 +198,25 @@ impl<'a> Logits<'a> {
         Ok(())
     }
 
+    /// As [`check`](Self::check), for rows that stand beside the raw ones.
+    pub(crate) fn check_processed(&self, rows: usize, vocab_size: usize) -> Result<()> {
+        self.check(rows, vocab_size).map_err(|_| {
+            let (count, wanted) =
+                if self.rows == rows { (self.width, vocab_size) } else { (self.rows, rows) };
+            let expected = format_args!(
+                "{wanted}: they must have the raw logits' {rows} rows, each at least {vocab_size} wide"
+            );
+            Error::shape("the processed logits", count, expected)
+        })
+    }
+
+    /// Widens the first values of a row into `out`. Both have been checked.
+    pub(crate) fn read_row(&self, index: usize, out: &mut [f32]) -> Result<()> {
+        let row = self.on_host()?.row(index, out.len());
+        out.iter_mut().zip(row.values()).for_each(|(out, value)| *out = value);
+        Ok(())
+    }
+
     pub(crate) fn data(&self) -> Data<'a> {
         self.data
     }

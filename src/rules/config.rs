@@ -32,6 +32,7 @@ pub struct SamplerConfig {
     max_slots: usize,
     max_rows: Option<usize>,
     max_logprobs: usize,
+    max_kept: usize,
     threads: usize,
     nan_policy: NanPolicy,
     eos_token_ids: Vec<TokenId>,
@@ -49,6 +50,7 @@ impl SamplerConfig {
             max_slots: 1024,
             max_rows: None,
             max_logprobs: 20,
+            max_kept: 4096,
             threads: 1,
             nan_policy: NanPolicy::Fail,
             eos_token_ids: Vec::new(),
@@ -65,6 +67,9 @@ impl SamplerConfig {
         max_slots, with_max_slots: usize;
         /// The most `logprobs` that a request may ask for. Default: 20.
         max_logprobs, with_max_logprobs: usize;
+        /// The largest set that `return_kept` returns; a larger one is [`Fault::TooManyKept`](crate::Fault). Each
+        /// row that asks gets room for this many ids, or for its `top_k`. Default: 4,096.
+        max_kept, with_max_kept: usize;
         /// Threads that share the rows of a step, the caller's included. Default: 1, which starts
         /// none.
         threads, with_threads: usize;
@@ -124,6 +129,7 @@ impl SamplerConfig {
         check_range("max_slots", self.max_slots, 1..=MAX_SLOTS)?;
         check_range("max_rows", self.max_rows(), 1..=MAX_SLOTS)?;
         check_range("max_logprobs", self.max_logprobs, 0..=MAX_LOGPROBS)?;
+        check_range("max_kept", self.max_kept, 1..=MAX_VOCAB_SIZE)?;
         check_range("threads", self.threads, 1..=MAX_THREADS)?;
         check_count("eos_token_ids", self.eos_token_ids.len(), MAX_STOP_IDS)?;
         check_ids("eos_token_ids", &self.eos_token_ids, self.vocab_size)?;
@@ -131,9 +137,14 @@ impl SamplerConfig {
     }
 
     pub(crate) fn check_prompt(&self, prompt: &[TokenId]) -> Result<()> {
-        if prompt.len() >= self.max_seq_len {
-            return Err(Error::PromptTooLong { tokens: prompt.len(), max_seq_len: self.max_seq_len });
-        }
+        self.check_prompt_len(prompt.len())?;
         check_ids("prompt", prompt, self.vocab_size)
+    }
+
+    pub(crate) fn check_prompt_len(&self, tokens: usize) -> Result<()> {
+        if tokens >= self.max_seq_len {
+            return Err(Error::PromptTooLong { tokens, max_seq_len: self.max_seq_len });
+        }
+        Ok(())
     }
 }

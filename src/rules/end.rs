@@ -76,11 +76,23 @@ pub enum Fault {
     /// This library panicked while it worked on the request. That is a bug, and its message goes to the log.
     #[error("the sampler hit a bug of its own")]
     Internal,
+    /// An edit in device memory had a token past the vocabulary, or a delta of NaN or +inf. One that names no row
+    /// of the step may have been meant for any, so it fails them all.
+    #[error("an edit in device memory has a row or a token out of range, or a delta of NaN or +inf")]
+    BadEdit,
+    /// The request has `return_kept`, and its filters kept more than the sampler's `max_kept`.
+    #[error(
+        "the filters kept more than the {max_kept} tokens that return_kept can list: lower top_p, or set top_k"
+    )]
+    TooManyKept {
+        /// The sampler's limit.
+        max_kept: usize,
+    },
 }
 
 impl Fault {
-    /// A stable name: `nan_logits`, `inf_logits`, `no_candidates`, `degenerate_run`, `device_fault` or
-    /// `internal_error`.
+    /// A stable name: `nan_logits`, `inf_logits`, `no_candidates`, `degenerate_run`, `device_fault`,
+    /// `internal_error`, `bad_edit` or `too_many_kept`.
     pub fn code(&self) -> &'static str {
         match self {
             Self::NanLogits { .. } => "nan_logits",
@@ -89,14 +101,18 @@ impl Fault {
             Self::DegenerateRun { .. } => "degenerate_run",
             Self::Device => "device_fault",
             Self::Internal => "internal_error",
+            Self::BadEdit => "bad_edit",
+            Self::TooManyKept { .. } => "too_many_kept",
         }
     }
 
     /// Who can have caused it.
     pub(crate) fn blame(&self) -> Blame {
         match self {
-            Self::NanLogits { .. } | Self::InfLogits | Self::Device | Self::Internal => Blame::Machine,
-            Self::NoCandidates => Blame::Request,
+            Self::NanLogits { .. } | Self::InfLogits | Self::Device | Self::Internal | Self::BadEdit => {
+                Blame::Machine
+            }
+            Self::NoCandidates | Self::TooManyKept { .. } => Blame::Request,
             Self::DegenerateRun { .. } => Blame::Either,
         }
     }
@@ -107,7 +123,7 @@ impl Fault {
 pub(crate) enum Blame {
     /// The request's own parameters, which would do the same again.
     Request,
-    /// The model, the device or this library. No parameter can cause it.
+    /// The model, the device, the engine or this library. No parameter can cause it.
     Machine,
     /// The machine, unless the request has steered the model into it, as a bias can.
     Either,

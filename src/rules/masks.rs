@@ -1,18 +1,28 @@
-//! Which tokens a row may yield: the grammar, `allowed_token_ids`, `bad_words` and `min_tokens`.
+//! Which tokens a row may yield: the grammar, `allowed_token_ids`, a bias of -inf, `bad_words` and `min_tokens`.
 
 use super::config::SamplerConfig;
+use super::params::SamplingParams;
 use super::state::RequestState;
 use crate::base::TokenId;
 
 /// Tokens in one word of a bit set. Backends also work on rows in groups of this size.
 pub(crate) const GROUP: usize = 64;
 
-pub(crate) fn bit_set(ids: &[TokenId], vocab_size: usize) -> Vec<u64> {
-    let mut words = vec![0; vocab_size.div_ceil(GROUP)];
-    for &id in ids {
-        words[id as usize / GROUP] |= 1 << (id as usize % GROUP);
-    }
-    words
+/// `allowed_token_ids` less the tokens that a bias bans, unless that is every token.
+pub(super) fn allowed_set(params: &SamplingParams, vocab_size: usize) -> Option<Vec<u64>> {
+    let mut banned = params.logit_bias().filter(|&(_, bias)| bias == f32::NEG_INFINITY).peekable();
+    let (mut words, fill) = match &params.allowed_token_ids {
+        Some(list) => (list.bits.to_vec(), 0),
+        None => (banned.peek().map(|_| Vec::new())?, u64::MAX),
+    };
+    words.resize(vocab_size.div_ceil(GROUP), fill);
+    banned.for_each(|(id, _)| words[id as usize / GROUP] &= !(1 << (id as usize % GROUP)));
+    Some(words)
+}
+
+#[inline(always)]
+pub(crate) fn set_bit(words: &mut [u64], id: TokenId) {
+    words[id as usize / GROUP] |= 1 << (id as usize % GROUP);
 }
 
 /// A bit set in the 32-bit words of a grammar.

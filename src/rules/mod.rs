@@ -3,6 +3,7 @@
 
 pub(crate) mod config;
 pub(crate) mod degenerate;
+pub(crate) mod edits;
 pub(crate) mod end;
 pub(crate) mod filters;
 mod loops;
@@ -14,3 +15,4 @@ pub(crate) mod state;
 mod stop_rules;
 #[cfg(feature = "serde")]
 mod stored;
+pub(crate) mod wanted;

@@ -4,11 +4,12 @@
 //! table of these, and updates it with each new token, so a step never reads the history. A bit set over the
 //! vocabulary says which tokens are touched, and the set bits before a token give its place in the table.
 
-use std::mem::replace;
+use fearless_simd::Level;
 
-use super::masks::{GROUP, bit_set, has_bit};
-use super::state::RequestState;
-use crate::base::TokenId;
+use super::masks::{GROUP, has_bit, set_bit};
+use super::params::SamplingParams;
+use crate::base::simd::dispatch;
+use crate::base::{Result, TokenId, check_ids};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Touched {
@@ -42,54 +43,71 @@ pub(crate) struct Penalties {
 }
 
 impl Penalties {
-    /// `None` if the request has neither a bias nor a penalty. `reserved` more tokens will fit.
-    pub fn new(state: &RequestState, vocab_size: usize, reserved: usize) -> Option<Self> {
-        let params = &state.params;
+    /// `None` if the request has neither a finite bias nor a penalty. `reserved` more tokens will fit.
+    ///
+    /// It takes two passes over the history: one marks the tokens, which gives each its place, and one fills
+    /// those places in. Ids that it reads are checked.
+    pub fn new(
+        params: &SamplingParams,
+        (prompt, output): (&[TokenId], &[TokenId]),
+        vocab_size: usize,
+        reserved: usize,
+    ) -> Result<Option<Self>> {
         let (repetition, frequency, presence) =
             (params.repetition_penalty(), params.frequency_penalty(), params.presence_penalty());
         let counts = repetition != 1.0 || frequency != 0.0 || presence != 0.0;
-        if !counts && params.logit_bias().len() == 0 {
-            return None;
+        let biases = || params.logit_bias().filter(|&(_, bias)| bias != f32::NEG_INFINITY);
+        if !counts && biases().next().is_none() {
+            return Ok(None);
         }
-        let blank = Touched::default();
-        let mut tokens: Vec<_> =
-            params.logit_bias().map(|(id, bias)| Touched { id, bias, ..blank }).collect();
-        if repetition != 1.0 {
-            tokens.extend(state.prompt().iter().map(|&id| Touched { id, in_prompt: true, ..blank }));
-        }
-        if counts {
-            tokens.extend(state.output().iter().map(|&id| Touched { id, count: 1, ..blank }));
-        }
-        tokens.sort_unstable_by_key(|token| token.id);
-        tokens.dedup_by(|next, kept| {
-            let same = next.id == kept.id;
-            if same {
-                kept.count += next.count;
-                kept.bias += next.bias;
-                kept.in_prompt |= next.in_prompt;
+        let (prompt, output) =
+            (if repetition != 1.0 { prompt } else { &[] }, if counts { output } else { &[] });
+        // This is only for the instructions that count bits and compare many ids at once.
+        dispatch!(Level::new(), _simd => {
+            let mut touched = vec![0; vocab_size.div_ceil(GROUP)];
+            for ids in [prompt, output] {
+                if ids.iter().fold(0, |greatest, &id| id.max(greatest)) as usize >= vocab_size {
+                    check_ids("the history", ids, vocab_size)?;
+                }
+                for &id in ids {
+                    set_bit(&mut touched, id);
+                }
             }
-            same
-        });
-        let room = if counts { reserved.min(vocab_size - tokens.len()) } else { 0 };
-        let ids = column(&tokens, |token| token.id, 0, room);
-        let touched = bit_set(&ids, vocab_size);
-        let starts =
-            touched.iter().scan(0, |sum, bits| Some(replace(sum, *sum + bits.count_ones()))).collect();
-        let tally = |token: &Touched| token.count | (IN_PROMPT * u32::from(token.in_prompt));
-        let mut penalties = Self {
-            ids,
-            tallies: column(&tokens, tally, GROUP, room),
-            biases: column(&tokens, |token| token.bias, GROUP, room),
-            touched,
-            starts,
-            repetition,
-            frequency,
-            presence,
-            counts,
-            may_raise: tokens.iter().any(|token| token.bias > 0.0),
-        };
-        penalties.may_raise |= penalties.rewards_repeats();
-        Some(penalties)
+            biases().for_each(|(id, _)| set_bit(&mut touched, id));
+            let (mut starts, mut len) = (vec![0; touched.len()], 0);
+            for (start, bits) in starts.iter_mut().zip(&touched) {
+                (*start, len) = (len, len + bits.count_ones());
+            }
+            let len = len as usize;
+            let room = if counts { reserved.min(vocab_size - len) } else { 0 };
+            let (mut ids, mut tallies) = (zeros(len, room), zeros(len + GROUP, room));
+            for &id in prompt {
+                let index = place(&touched, &starts, id);
+                (ids[index], tallies[index]) = (id, IN_PROMPT);
+            }
+            for &id in output {
+                let index = place(&touched, &starts, id);
+                (ids[index], tallies[index]) = (id, tallies[index] + 1);
+            }
+            let mut penalties = Self {
+                ids,
+                tallies,
+                biases: zeros(len + GROUP, room),
+                touched,
+                starts,
+                repetition,
+                frequency,
+                presence,
+                counts,
+                may_raise: biases().any(|(_, bias)| bias > 0.0),
+            };
+            for (id, bias) in biases() {
+                let index = penalties.index_of(id);
+                (penalties.ids[index], penalties.biases[index]) = (id, bias);
+            }
+            penalties.may_raise |= penalties.rewards_repeats();
+            Ok(Some(penalties))
+        })
     }
 
     /// Whether a penalty, and not only a bias, can raise a logit.
@@ -107,7 +125,7 @@ impl Penalties {
             self.ids.insert(index, id);
             self.tallies.insert(index, 0);
             self.biases.insert(index, 0.0);
-            self.touched[group] |= 1 << (id as usize % GROUP);
+            set_bit(&mut self.touched, id);
             self.starts[group + 1..].iter_mut().for_each(|start| *start += 1);
         }
         self.tallies[index] += 1;
@@ -121,11 +139,9 @@ impl Penalties {
         }
     }
 
-    /// How many touched tokens lie before `id`.
     #[inline(always)]
     fn index_of(&self, id: TokenId) -> usize {
-        let (group, lane) = (id as usize / GROUP, id as usize % GROUP);
-        (self.starts[group] + (self.touched[group] & ((1 << lane) - 1)).count_ones()) as usize
+        place(&self.touched, &self.starts, id)
     }
 
     #[inline(always)]
@@ -149,9 +165,9 @@ impl Penalties {
         if logit == f32::NEG_INFINITY {
             return logit;
         }
-        // A bias, a frequency or a presence term is far below half a unit in the last place of
-        // `f32::MAX`, so only the repetition penalty can overflow.
-        let mut logit = logit + token.bias;
+        // A frequency or a presence term, or a positive bias, is far below half a unit in the last place of
+        // `f32::MAX`, so those cannot overflow.
+        let mut logit = (logit + token.bias).max(f32::MIN);
         if token.in_prompt || token.count > 0 {
             let scaled = if logit > 0.0 { logit / self.repetition } else { logit * self.repetition };
             logit = scaled.clamp(f32::MIN, f32::MAX);
@@ -163,15 +179,16 @@ impl Penalties {
     }
 }
 
-/// One field of each token, then `padding` zeros, with `room` for more.
-fn column<T: Copy + Default>(
-    tokens: &[Touched],
-    field: fn(&Touched) -> T,
-    padding: usize,
-    room: usize,
-) -> Vec<T> {
-    let mut column = Vec::with_capacity(tokens.len() + padding + room);
-    column.extend(tokens.iter().map(field));
-    column.resize(tokens.len() + padding, T::default());
-    column
+/// How many touched tokens lie before `id`.
+#[inline(always)]
+fn place(touched: &[u64], starts: &[u32], id: TokenId) -> usize {
+    let (group, lane) = (id as usize / GROUP, id as usize % GROUP);
+    (starts[group] + (touched[group] & ((1 << lane) - 1)).count_ones()) as usize
+}
+
+/// `len` zeros, with `room` for more.
+fn zeros<T: Copy + Default>(len: usize, room: usize) -> Vec<T> {
+    let mut zeros = Vec::with_capacity(len + room);
+    zeros.resize(len, T::default());
+    zeros
 }

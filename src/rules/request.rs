@@ -4,10 +4,12 @@ use super::config::SamplerConfig;
 use super::end::{End, Fault, Finish};
 use super::filters::Filter;
 use super::loops::Loops;
+use super::params::SamplingParams;
 use super::penalties::Penalties;
 use super::state::RequestState;
 use super::{masks, stop_rules};
-use crate::base::arith::philox::random_word;
+use crate::base::arith::philox::redrawn_word;
+use crate::base::limits::{MAX_RUN_LENGTH, MAX_WORD_TOKENS};
 use crate::base::{Error, Result, TokenId, check_ids, in_default_mode};
 
 /// Output tokens for which admission makes room, so that steps need not allocate. Longer outputs
@@ -18,9 +20,11 @@ pub(crate) struct Request {
     pub state: RequestState,
     pub filter: Filter,
     pub penalties: Option<Penalties>,
-    /// `allowed_token_ids` as a bit set.
+    /// The tokens that the parameters allow, as a bit set.
     pub allowed: Option<Vec<u64>>,
     pub loops: Loops,
+    /// Generated tokens that the state leaves out. Only a request [for one token](Self::for_one_token) has any.
+    pub skipped: usize,
 }
 
 impl Request {
@@ -38,18 +42,73 @@ impl Request {
         }
         let reserved = room.min(RESERVED_OUTPUT);
         state.tokens.reserve(reserved);
-        Ok(in_default_mode(|| Self {
+        let (params, history) = (&state.params, (state.prompt(), state.output()));
+        let penalties = in_default_mode(|| Penalties::new(params, history, config.vocab_size(), reserved))?;
+        Ok(Self::with_penalties(state, penalties, config))
+    }
+
+    fn with_penalties(state: RequestState, penalties: Option<Penalties>, config: &SamplerConfig) -> Self {
+        in_default_mode(|| Self {
             filter: Filter::new(&state.params, config.vocab_size()),
-            penalties: Penalties::new(&state, config.vocab_size(), reserved),
-            allowed: state.params.allowed_token_ids().map(|ids| masks::bit_set(ids, config.vocab_size())),
+            penalties,
+            allowed: masks::allowed_set(&state.params, config.vocab_size()),
             loops: Loops::new(state.params.repetition_detection(), state.output()),
+            skipped: 0,
             state,
-        }))
+        })
+    }
+
+    /// A request that will draw only the token after `position` generated ones, which `history` ends in.
+    ///
+    /// Apart from the penalties, every rule looks only at the last tokens. So the state gets only those, and its
+    /// limits on length are lowered by what it leaves out.
+    pub fn for_one_token(
+        params: &SamplingParams,
+        history: &[TokenId],
+        position: usize,
+        config: &SamplerConfig,
+    ) -> Result<Self> {
+        params.validate(config)?;
+        let (prompt, output) = history.split_at(history.len().saturating_sub(position));
+        config.check_prompt_len(prompt.len())?;
+        let penalties = in_default_mode(|| Penalties::new(params, (prompt, output), config.vocab_size(), 1))?;
+
+        let rule = params.repetition_detection().unwrap_or_default();
+        let seen = (rule.pattern_sizes().end() * rule.min_count()).max(MAX_WORD_TOKENS).max(MAX_RUN_LENGTH);
+        // An incident must hold the whole history.
+        let tail =
+            if config.keep_faulted_rows() { history } else { &history[history.len().saturating_sub(seen)..] };
+        // The first test runs on vectors.
+        if tail.iter().fold(false, |past, &id| past | (id >= config.vocab_size() as u32)) {
+            check_ids("the history", tail, config.vocab_size())?;
+        }
+        let skipped = position - output.len().min(tail.len());
+        let most = params.max_tokens().unwrap_or(usize::MAX).min(config.max_seq_len() - prompt.len());
+        let lowered = (params.clone().with_max_tokens(most.saturating_sub(skipped)))
+            .with_min_tokens(params.min_tokens().min(most).saturating_sub(skipped));
+
+        let mut state = RequestState::new(lowered, &[]);
+        state.tokens.reserve_exact(tail.len() + 1);
+        state.tokens.extend_from_slice(tail);
+        state.prompt_len = tail.len().saturating_sub(output.len());
+        state.end = (position >= most).then_some(End::Finish(Finish::Length));
+        Ok(Self { skipped, ..Self::with_penalties(state, penalties, config) })
     }
 
     /// The random word for the next token.
-    pub fn random_word(&self) -> u64 {
-        random_word(self.state.seed(), self.state.output().len() as u32, self.state.child_index)
+    pub fn random_word(&self, redraws: u32) -> u64 {
+        let position = (self.skipped + self.state.output().len()) as u32;
+        redrawn_word(self.state.seed(), position, redraws, self.state.child_index)
+    }
+
+    /// Adds forced tokens, up to the first that ends the request.
+    pub fn append(&mut self, tokens: &[TokenId], config: &SamplerConfig) {
+        for &token in tokens {
+            if self.state.end.is_some() {
+                break;
+            }
+            self.push(token, config);
+        }
     }
 
     /// Adds a generated token to a running request, and applies the stop rules to it.
@@ -85,5 +144,33 @@ impl Request {
         }
         self.loops.recount(self.state.output());
         self.state.end = (self.state.room(config) == 0).then_some(End::Finish(Finish::Length));
+    }
+}
+
+impl RequestState {
+    /// As [`with_output`](Self::with_output), but stop rules and the guard against degenerate runs judge each
+    /// token, as they would in a sampler with `config`. What follows the first match is cut, and
+    /// [`end`](Self::end) shows that match.
+    ///
+    /// ```
+    /// # use logitguard::{End, Finish, RequestState, SamplerConfig, SamplingParams};
+    /// let config = SamplerConfig::new(8).with_eos_token_ids([7]);
+    /// let state = RequestState::new(SamplingParams::new(), &[1]).with_checked_output(&[2, 7, 3], &config)?;
+    /// assert_eq!((state.output(), state.end()), (&[2, 7][..], Some(End::Finish(Finish::Eos))));
+    /// # Ok::<(), logitguard::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for a setting or a parameter out of range, or an id past the vocabulary;
+    /// [`Error::PromptTooLong`].
+    pub fn with_checked_output(self, output: &[TokenId], config: &SamplerConfig) -> Result<Self> {
+        config.validate()?;
+        check_ids("output", output, config.vocab_size())?;
+        let mut request = Request::new(self.with_output(&[]), config)?;
+        // Nothing is drawn, so no token need be counted.
+        request.penalties = None;
+        request.append(output, config);
+        request.state.tokens.shrink_to_fit();
+        Ok(request.state)
     }
 }

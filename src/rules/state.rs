@@ -55,7 +55,8 @@ impl RequestState {
         }
     }
 
-    /// Replaces the output with tokens that were generated elsewhere. Stop rules do not judge them.
+    /// Replaces the output with tokens that were generated elsewhere. Stop rules do not judge them; for that,
+    /// use [`with_checked_output`](Self::with_checked_output).
     #[must_use]
     pub fn with_output(mut self, output: &[TokenId]) -> Self {
         self.tokens.truncate(self.prompt_len);

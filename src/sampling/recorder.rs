@@ -13,6 +13,7 @@ use tempfile::TempPath;
 
 use crate::backend::incident::Incident;
 use crate::rules::config::NanPolicy;
+use crate::rules::params::biases::Delta;
 
 const PREFIX: &str = "incident-";
 const CASE: &str = "jsonl";
@@ -61,8 +62,7 @@ impl FlightRecorder {
     pub fn record(&mut self, incident: &Incident) -> io::Result<PathBuf> {
         let micros = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros();
         let name = format!("{PREFIX}{micros:017}-{}-{}", std::process::id(), crate::base::unique());
-        let (row, case) =
-            (row_file(incident.logits()).map_err(io::Error::other)?, case_file(incident, &name));
+        let (row, case) = (row_file(incident).map_err(io::Error::other)?, case_file(incident, &name));
         let size = (row.len() + case.len()) as u64;
         let room = self.max_bytes.checked_sub(size).ok_or_else(|| {
             io::Error::other(format!("an incident of {size} bytes exceeds the limit of {}", self.max_bytes))
@@ -114,22 +114,36 @@ fn is_stamp(text: &str) -> bool {
     text.split('-').count() == 3 && text.split('-').all(|number| number.parse::<u64>().is_ok())
 }
 
-/// A safetensors file with one tensor of one row.
-fn row_file(logits: &[f32]) -> Result<Vec<u8>, SafeTensorError> {
-    let bytes: Vec<u8> = logits.iter().flat_map(|logit| logit.to_le_bytes()).collect();
-    let tensor = TensorView::new(safetensors::Dtype::F32, vec![1, logits.len()], &bytes)?;
-    safetensors::serialize([("logits", tensor)], None)
+/// A safetensors file with a tensor of one row for the logits, and one for the raw logits if they are apart.
+fn row_file(incident: &Incident) -> Result<Vec<u8>, SafeTensorError> {
+    let bytes = |row: &[f32]| Vec::from_iter(row.iter().flat_map(|logit| logit.to_le_bytes()));
+    let rows = [("logits", Some(bytes(incident.logits()))), ("raw_logits", incident.raw_logits().map(bytes))];
+    let tensors = rows.iter().filter_map(|(name, row)| Some((*name, row.as_ref()?))).map(|(name, row)| {
+        Ok((name, TensorView::new(safetensors::Dtype::F32, vec![1, row.len() / 4], row)?))
+    });
+    safetensors::serialize(tensors.collect::<Result<Vec<_>, SafeTensorError>>()?, None)
 }
 
 fn case_file(incident: &Incident, name: &str) -> String {
     let (state, config) = (incident.state(), incident.config());
     let declared = config.degenerate_tokens();
-    let case = json!({
+    let row = |tensor| json!({"file": format!("{name}.{ROW}"), "tensor": tensor, "row": 0});
+    // A faulted row has no logprobs or details, and the reader's limits on them may be lower.
+    let params = (state.params().clone().with_logprobs(None).with_logprob_token_ids([]))
+        .with_return_entropy(false)
+        .with_return_kept(false);
+    let edits = Vec::from_iter(incident.edits().map(|edit| (edit.token(), Delta(edit.delta()))));
+    let newer_keys = [
+        ("raw_logits", incident.raw_logits().map(|_| row("raw_logits"))),
+        ("edits", (!edits.is_empty()).then(|| json!(edits))),
+        ("redraws", (incident.redraws() > 0).then(|| json!(incident.redraws()))),
+    ];
+    let is_newer = !params.is_of_version_1() || newer_keys.iter().any(|(_, value)| value.is_some());
+    let mut case = json!({
         "name": name,
-        "case_version": 1,
-        "logits": {"file": format!("{name}.{ROW}"), "tensor": "logits", "row": 0},
-        // A faulted row has no logprobs, and the reader's limit on them may be lower.
-        "params": state.params().clone().with_logprobs(None),
+        "case_version": if is_newer { 2 } else { 1 },
+        "logits": row("logits"),
+        "params": params,
         "prompt_token_ids": state.prompt(),
         "output_token_ids": state.output(),
         "child_index": state.child_index(),
@@ -139,5 +153,8 @@ fn case_file(incident: &Incident, name: &str) -> String {
         "on_nan": if config.nan_policy() == NanPolicy::Observe { "observe" } else { "fail" },
         "expect": {"error": incident.fault().code()},
     });
+    for (key, value) in newer_keys {
+        value.into_iter().for_each(|value| case[key] = value);
+    }
     format!("{case}\n")
 }

@@ -71,7 +71,7 @@ impl From<RequestError> for Failure {
             RequestError::Fault(fault) => return fault.into(),
             RequestError::Unhealthy(_) | RequestError::Cancelled => (503, true),
             RequestError::Step(_) => (500, true),
-            RequestError::Grammar(_) | RequestError::Foreign => (500, false),
+            RequestError::Grammar(_) | RequestError::Processor(_) | RequestError::Foreign => (500, false),
         };
         Self::new(status, error.code(), &error).with_should_retry(should_retry)
     }

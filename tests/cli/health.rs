@@ -99,6 +99,6 @@ fn the_recorder_keeps_the_newest_incidents_within_its_limit_and_touches_nothing_
 fn a_case_that_this_format_version_stored_still_replays() {
     let run = logitguard(&["replay", &data("stored/incident-v1.jsonl")], "").exited(1);
     assert_eq!(codes(&run), ["degenerate_run"]);
-    let newer = logitguard(&["replay", "-"], r#"{"case_version": 2, "logits": [0]}"#).exited(1);
+    let newer = logitguard(&["replay", "-"], r#"{"case_version": 3, "logits": [0]}"#).exited(1);
     assert!(newer.stderr.contains("case_version"), "{}", newer.stderr);
 }

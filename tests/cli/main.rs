@@ -14,6 +14,7 @@ mod real_model;
 mod replay;
 mod selftest;
 mod serve;
+mod ways_in;
 
 use std::io::Write;
 use std::process::{Command, Stdio};

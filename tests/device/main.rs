@@ -3,6 +3,9 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../sampler/scenes.rs"]
+#[allow(dead_code, reason = "it is shared with the sampler's tests")]
+mod scenes;
 #[path = "../sampler/support.rs"]
 #[allow(dead_code, reason = "it is shared with the sampler's tests")]
 mod support;
@@ -11,6 +14,7 @@ mod admission;
 mod captures;
 mod contexts;
 mod costs;
+mod edits;
 mod failures;
 mod graphs;
 mod inputs;

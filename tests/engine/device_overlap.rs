@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use logitguard::engine::{Engine, EngineConfig, Request};
+use logitguard::engine::{Engine, EngineConfig, LogitsProcessor, Request};
 use logitguard::health::{Health, HealthConfig};
 use logitguard::model::Model;
 use logitguard::{Sampler, SamplingParams};
@@ -38,6 +38,34 @@ fn chunking_pauses_drafts_grammars_and_faults_change_no_answer() {
         assert_eq!((stats.pauses > 0, stats.drafts_accepted > 0), (tight, drafts > 0));
         assert_eq!((stats.failed_requests, stats.device_faults), (1, 0));
         assert!(driver.engine.runner().model().replaced > 20);
+    }
+}
+
+#[test]
+fn processors_get_the_tokens_and_the_rows_that_only_the_device_had() {
+    let Some(device) = Device::open() else { return };
+    let sparse = LogitsProcessor::sparse(|history, edits| {
+        edits.extend(history.tokens().last().map(|&last| (last, f32::NEG_INFINITY)));
+        Ok(())
+    });
+    let dense = LogitsProcessor::dense(|history, row| {
+        row.rotate_left(history.output().len() % 3);
+        Ok(())
+    });
+    let requests = || {
+        let params = SamplingParams::new().with_seed(2).with_max_tokens(12).with_logprobs(1);
+        let request = || Request::new([4, 5, 4, 5], params.clone());
+        [request().with_processor(sparse.clone()), request(), request().with_processor(dense.clone())]
+    };
+    for drafts in [0, 3] {
+        let config = config().with_draft_tokens(drafts).with_max_batch_tokens(64);
+        let mut driver =
+            Driver::of(engine(Stamping::on_device(&device, Habit::Fills), &device, config.clone()));
+        for (handle, request) in requests().map(|it| driver.submit(it)).iter().zip(requests()) {
+            let expected = Driver::new(Stamping::on_host(), config.clone()).run(request);
+            assert!(expected.is_ok());
+            assert_same(&driver.answer(handle), &expected, drafts);
+        }
     }
 }
 

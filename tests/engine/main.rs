@@ -18,6 +18,7 @@ mod invariance;
 mod isolation;
 mod lifecycle;
 mod panics;
+mod processors;
 mod refusals;
 #[cfg(feature = "serde")]
 mod registry;

@@ -50,7 +50,7 @@ fn stops(count: usize, bytes: usize) -> Vec<String> {
 type Setter = fn(SamplingParams, usize) -> SamplingParams;
 
 /// Each sets a parameter to its limit, times the given factor.
-const PARAMETERS: [(&str, Setter); 9] = [
+const PARAMETERS: [(&str, Setter); 10] = [
     ("logit_bias", |it, by| it.with_logit_bias((0..(MAX_LOGIT_BIASES * by) as u32).map(|id| (id, 100.0)))),
     ("allowed_token_ids", |it, by| {
         it.with_allowed_token_ids((0..MAX_VOCAB_SIZE * by).map(|id| (id % WIDTH) as u32))
@@ -63,6 +63,7 @@ const PARAMETERS: [(&str, Setter); 9] = [
     ("repetition_detection", |it, by| {
         it.with_repetition_detection(RepetitionDetection::new(1..=MAX_RUN_LENGTH * by, MAX_RUN_LENGTH))
     }),
+    ("logprob_token_ids", |it, by| it.with_logprob_token_ids((0..).take(MAX_LOGPROB_TOKEN_IDS * by))),
     ("logprobs", |it, by| it.with_logprobs(20 * by)),
     ("frequency_penalty", |it, by| it.with_frequency_penalty(-2.0 * by as f32)),
     ("presence_penalty", |it, by| it.with_presence_penalty(2.0 * by as f32)),
@@ -94,7 +95,7 @@ pub fn reach_and_pass_the_limits() {
     let short = || SamplingParams::new().with_seed(1).with_max_tokens(3);
     let request = |params| Request::new([0; 1024], params);
     for (name, set) in PARAMETERS {
-        run(name, request(set(short(), 1)).with_n(MAX_CHOICES), 3, 40);
+        run(name, request(set(short(), 1)).with_n(MAX_CHOICES), 3, 64);
         assert_refused(name, request(set(short(), 10)));
     }
     let stopping = |params| request(params).with_stop(stops(MAX_WORDS, MAX_STOP_BYTES));

@@ -2,25 +2,29 @@
 
 use logitguard::limits::*;
 use logitguard::topk::{TopK, TopKParams};
-use logitguard::{DegenerateTokens, Error, Logits, Sampler, SamplerConfig, SamplingParams};
+use logitguard::{DegenerateTokens, Edit, Error, Logits, Query, Sampler, SamplerConfig, SamplingParams};
 
 use crate::caps::within;
 
 type Setter = fn(SamplerConfig, usize) -> SamplerConfig;
 
 /// Each sets a setting to its limit, times the given factor.
-const SETTINGS: [(&str, Setter); 6] = [
+const SETTINGS: [(&str, Setter); 7] = [
     ("max_seq_len", |it, by| it.with_max_seq_len(MAX_SEQ_LEN * by)),
     ("max_slots", |it, by| it.with_max_slots(MAX_SLOTS * by)),
     ("max_rows", |it, by| it.with_max_rows(MAX_SLOTS * by)),
     ("max_logprobs", |it, by| it.with_max_logprobs(MAX_LOGPROBS * by)),
+    ("max_kept", |it, by| it.with_max_kept(MAX_VOCAB_SIZE * by)),
     ("threads", |it, by| it.with_threads(MAX_THREADS * by)),
     ("eos_token_ids", |it, by| it.with_eos_token_ids((0..).take(MAX_STOP_IDS * by))),
 ];
 
 /// Samples one rising row in every slot that `requests` fill.
 fn sample(config: SamplerConfig, row: &[f32], requests: usize) {
-    let params = SamplingParams::greedy().with_max_tokens(1).with_logprobs(config.max_logprobs());
+    let params = SamplingParams::greedy()
+        .with_max_tokens(1)
+        .with_logprobs(config.max_logprobs())
+        .with_return_kept(requests <= 2);
     let rows = row.repeat(requests);
     let mut sampler = Sampler::cpu(config).unwrap();
     let slots = Vec::from_iter((0..requests).map(|_| sampler.admit(&params, &[]).unwrap()));
@@ -33,6 +37,15 @@ fn sample(config: SamplerConfig, row: &[f32], requests: usize) {
 fn assert_refused<T>(name: &str, build: impl FnOnce() -> Result<T, Error>) {
     let error = within(&format!("{name}, ten times"), 2, 1, build).err().expect(name);
     assert!(matches!(&error, Error::Invalid { field, .. } if field.contains(name)), "{name}: {error}");
+}
+
+fn edit_one_row_as_often_as_allowed() {
+    let edits = Vec::from_iter((0..=MAX_EDITS).map(|at| Edit::new(0, (at % 4096) as u32, 1.0)));
+    let (row, params) = (Logits::new(&[0.0f32; 4096], 4096).unwrap(), SamplingParams::greedy());
+    let mut sampler = Sampler::cpu(SamplerConfig::new(4096)).unwrap();
+    let mut sample = |edits| sampler.sample(row, Query::new(&params, &[], 0).with_edits(edits));
+    assert_refused("edits", || sample(&edits));
+    within("edits", 60, 768, || assert_eq!(sample(&edits[1..]).unwrap().tokens(), Ok(&[0][..])));
 }
 
 pub fn reach_and_pass_the_limits() {
@@ -52,6 +65,8 @@ pub fn reach_and_pass_the_limits() {
     within("all settings together", 60, 1024, || sample(all, &row, 2));
     let crowded = SamplerConfig::new(2).with_max_slots(MAX_SLOTS).with_max_logprobs(0);
     within("every slot in one step", 60, 1536, || sample(crowded, &row[..2], MAX_SLOTS));
+
+    edit_one_row_as_often_as_allowed();
 
     let (mut top_k, logits) = (TopK::cpu(), || Logits::new(&row, row.len()).unwrap());
     within("TopK", 10, 8, || {

@@ -4,17 +4,20 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod scenes;
 mod support;
 
 mod agreement;
 mod distribution;
 mod drafts;
+mod edits;
 mod filters;
 mod float_mode;
 mod guard;
 mod layers;
 mod life_cycle;
 mod penalties;
+mod queries;
 mod refusals;
 mod scoring;
 mod seeds;

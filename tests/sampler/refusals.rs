@@ -39,20 +39,21 @@ fn assert_limit<T: std::fmt::Debug>(
 #[test]
 fn numbers_are_refused_just_past_their_range_and_when_not_finite() {
     type Setter = fn(SamplingParams, f32) -> SamplingParams;
-    let ranges: [(&str, Setter, f32, f32); 7] = [
+    let ranges: [(&str, Setter, f32, f32); 6] = [
         ("temperature", SamplingParams::with_temperature, 0.0, 1e6),
         ("top_p", SamplingParams::with_top_p, 0.0, 1.0),
         ("min_p", SamplingParams::with_min_p, 0.0, 1.0),
         ("repetition_penalty", SamplingParams::with_repetition_penalty, 1e-45, f32::MAX),
         ("frequency_penalty", SamplingParams::with_frequency_penalty, -2.0, 2.0),
         ("presence_penalty", SamplingParams::with_presence_penalty, -2.0, 2.0),
-        ("logit_bias", |params, bias| params.with_logit_bias([(0, 1.0), (1, bias)]), -100.0, 100.0),
     ];
     for (field, set, low, high) in ranges {
         let refused = [low.next_down(), high.next_up(), f32::NAN, f32::INFINITY, f32::NEG_INFINITY];
         let taken = [low, high, if low == 0.0 { -0.0 } else { 1.0 }];
         assert_limit(field, |&value| set(new(), value), &taken, &refused);
     }
+    let (taken, refused) = ([100.0, -1e9, f32::NEG_INFINITY], [100f32.next_up(), f32::NAN, f32::INFINITY]);
+    assert_limit("logit_bias", |&bias| new().with_logit_bias([(0, 1.0), (1, bias)]), &taken, &refused);
 }
 
 #[test]

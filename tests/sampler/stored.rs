@@ -123,9 +123,41 @@ fn version_2_opens_in_both_encodings() {
 #[test]
 fn the_stored_request_sets_every_parameter() {
     let (stored, defaults) = (stored_json(), to_value(SamplingParams::new()).unwrap());
+    let newer: Value = serde_json::from_str(&stored_version_2()).unwrap();
     for (key, _) in SamplingParams::keys() {
-        assert!(stored["v1"]["params"].get(key).is_some_and(|value| *value != defaults[key]), "{key}");
+        let value = stored["v1"]["params"].get(key).or(newer["v2"]["params"].get(key));
+        assert!(value.is_some_and(|value| *value != defaults[key]), "{key}");
     }
+}
+
+fn stored_version_2() -> String {
+    std::fs::read_to_string(data_path("stored/request-v2.json")).unwrap()
+}
+
+#[test]
+fn a_stored_request_of_version_2_opens_whole_and_is_written_the_same() {
+    let state: RequestState = serde_json::from_str(&stored_version_2()).unwrap();
+    let params =
+        SamplingParams::new().with_seed(7).with_logit_bias([(3, f32::NEG_INFINITY), (4, -1e9), (5, 0.5)]);
+    let params = params.with_return_entropy(true).with_logprob_token_ids([9, 2]).with_return_kept(true);
+    assert_eq!(
+        (state.params(), state.end()),
+        (&params, Some(End::Fault(Fault::TooManyKept { max_kept: 2 })))
+    );
+    assert_eq!(serde_json::to_string(&state).unwrap(), stored_version_2().trim_end());
+    let bytes = postcard::to_stdvec(&state).unwrap();
+    assert_eq!((bytes[0], &bytes[bytes.len() - 4..]), (1, &[1, 1, 7, 2][..]));
+    assert_eq!(postcard::from_bytes::<RequestState>(&bytes).unwrap(), state);
+}
+
+#[test]
+fn each_value_that_the_first_release_cannot_read_makes_version_2() {
+    let is_newer = |params| to_value(RequestState::new(params, &[])).unwrap().get("v2").is_some();
+    let plain = SamplingParams::new;
+    assert!(!is_newer(plain().with_logit_bias([(0, -100.0)])));
+    assert!(is_newer(plain().with_logit_bias([(0, -100.5)])));
+    assert!(is_newer(plain().with_return_entropy(true)) && is_newer(plain().with_return_kept(true)));
+    assert!(is_newer(plain().with_logprob_token_ids([0])));
 }
 
 #[test]

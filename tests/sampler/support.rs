@@ -111,6 +111,8 @@ pub struct Seen {
     pub nan_count: usize,
     pub corrupted: bool,
     pub logprobs: Vec<LogprobBits>,
+    /// Debug output spells each float exactly.
+    pub details: String,
 }
 
 impl From<&Outcome> for Seen {
@@ -127,6 +129,11 @@ impl From<&Outcome> for Seen {
             nan_count: outcome.nan_count(),
             corrupted: outcome.is_corrupted(),
             logprobs: logprobs.collect(),
+            details: if outcome.details().is_empty() {
+                String::new()
+            } else {
+                format!("{:?}", outcome.details())
+            },
         }
     }
 }

@@ -60,7 +60,7 @@ fn load<S: Simd>(simd: S, penalties: &Penalties, start: usize) -> (S::u32s, S::f
 #[inline(always)]
 fn adjust<S: Simd>(simd: S, penalties: &Penalties, tallies: S::u32s, biases: S::f32s, values: &mut [f32]) {
     let raw = S::f32s::from_slice(simd, values);
-    let biased = raw + biases;
+    let biased = (raw + biases).max(f32::MIN);
     let scaled = biased.simd_gt(0.0).select(biased / penalties.repetition, biased * penalties.repetition);
     let repeated = tallies.simd_eq(0).select(biased, scaled.max(f32::MIN).min(f32::MAX));
     let counts = S::f32s::float_from((tallies & !IN_PROMPT).bitcast::<S::i32s>());

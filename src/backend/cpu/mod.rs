@@ -4,12 +4,13 @@
 //! +inf and to note the maximum of each *group* of 64 consecutive tokens. After that a group is read again
 //! only if its maximum shows that it can matter. [`top_k_top_p`] finds those filters' [cut](Key),
 //! [`weigh`] sums softmax weights where too many tokens are kept to list, and [`bracket`] lets that skip the
-//! unlikely groups. Masks and penalties are applied to each group as it is read ([`view`]), so the row is
+//! unlikely groups. Masks, penalties and edits are applied to each group as it is read ([`view`]), so the row is
 //! never copied.
 
 mod adjust;
 mod bracket;
 mod lanes;
+mod outputs;
 mod repair;
 mod scan;
 mod scan_halves;
@@ -26,9 +27,10 @@ use fearless_simd::{Level, Simd};
 
 use super::counters::PathCounts;
 use super::picks::TopKParams;
-use super::row::{RowInput, RowWorker, Sampled, WantedLogprobs};
+use super::row::{Outputs, RowInput, RowWorker, Sampled, Verdict};
+use crate::base::TokenId;
 use crate::base::arith::key::Key;
-use crate::base::arith::weight::{Softmax, Temperature, UNIT, draw_point};
+use crate::base::arith::weight::{Softmax, Temperature, UNIT, draw_point, entropy};
 use crate::base::simd::dispatch;
 use crate::logits::Row;
 use crate::rules::end::Fault;
@@ -37,31 +39,27 @@ use crate::rules::masks::Masks;
 use crate::rules::params::LogprobsMode;
 use bracket::Bracket;
 use lanes::GROUP;
+use outputs::{Draw, describe};
 use repair::repair;
 use scanned::Scanned;
 use top_k_top_p::{Kept, Selector};
-use view::View;
+use view::{Edits, View};
 
 /// One thread's working memory. A sampler's is all allocated up front; a top-k's grows to fit.
 pub(super) struct Cpu {
     level: Level,
     maxima: Vec<f32>,
+    /// Of the raw row, where it is not the one that is drawn from.
+    raw_maxima: Vec<f32>,
     keep: Vec<u64>,
+    /// A bit for each group that has an edit.
+    edited: Vec<u64>,
     selector: Selector,
 }
 
-/// A token, and the distribution that it came from.
-struct Draw {
-    token: Key,
-    softmax: Softmax,
-    cut: Key,
-    /// The weight of all that is kept. Unspecified unless logprobs are wanted.
-    total: u64,
-}
-
 impl RowWorker for Cpu {
-    fn sample(&mut self, input: &RowInput<'_>, logprobs: Option<WantedLogprobs<'_>>) -> Sampled {
-        let sampled = dispatch!(self.level, simd => self.sample_with(simd, input, logprobs));
+    fn sample(&mut self, input: &RowInput<'_>, out: Outputs<'_>) -> Sampled {
+        let sampled = dispatch!(self.level, simd => self.sample_with(simd, input, out));
         self.selector.end_row();
         sampled
     }
@@ -98,7 +96,9 @@ impl Cpu {
         Self {
             level: Level::new(),
             maxima: vec![f32::NEG_INFINITY; groups.next_multiple_of(GROUP)],
+            raw_maxima: vec![f32::NEG_INFINITY; groups.next_multiple_of(GROUP)],
             keep: vec![0; groups],
+            edited: vec![0; groups.div_ceil(GROUP)],
             selector: Selector::new(vocab_size),
         }
     }
@@ -108,54 +108,80 @@ impl Cpu {
         self.maxima.resize(row.len().div_ceil(GROUP).next_multiple_of(GROUP), f32::NEG_INFINITY);
     }
 
-    fn sample_with<S: Simd>(
-        &mut self,
-        simd: S,
-        input: &RowInput<'_>,
-        logprobs: Option<WantedLogprobs<'_>>,
-    ) -> Sampled {
+    fn sample_with<S: Simd>(&mut self, simd: S, input: &RowInput<'_>, out: Outputs<'_>) -> Sampled {
         let RowInput { row, masks, penalties, .. } = *input;
+        let raw_verdict = input.raw.map(|raw| scan_raw(simd, raw, &mut self.raw_maxima)).unwrap_or_default();
         let keep = combine(masks, &mut self.keep);
         // A few bans are cheaper to repair than to apply to every group.
         let scan_mask = keep.filter(|_| masks.grammar.is_some() || masks.allowed.is_some());
-        let verdict = scan::scan(simd, row, scan_mask, &mut self.maxima);
+        let own_verdict = scan::scan(simd, row, scan_mask, &mut self.maxima);
+        let verdict = raw_verdict.or(own_verdict);
         if let Err(fault) = verdict.enforce(input.nan_policy) {
             return (verdict, Err(fault));
         }
-        let view = View { row, corrupt: verdict.is_corrupt(), keep, penalties };
-        let top = logprobs.as_ref().map_or(0, |wanted| wanted.top);
+        let edits = Edits::new(input.edits, &mut self.edited);
+        let view = View { row, corrupt: own_verdict.is_corrupt(), keep, penalties, edits: edits.as_ref() };
+        let top = input.wanted.top.unwrap_or(0);
         let wanted = input.filter.top_k.unwrap_or(top_k_top_p::NUCLEUS_SIZES[0]).max(top);
         repair(simd, &view, masks.banned, wanted, &mut self.maxima);
-        let mut scanned = Scanned::new(simd, view, &self.maxima);
-        if scanned.max == f32::NEG_INFINITY {
+        let scanned = Scanned::new(simd, view, &self.maxima);
+        let raw = View { corrupt: verdict.is_corrupt(), ..View::raw(input.raw.unwrap_or(row)) };
+        if scanned.max == f32::NEG_INFINITY
+            || input.raw.is_some() && Scanned::new(simd, raw, &self.raw_maxima).max == f32::NEG_INFINITY
+        {
             return (verdict, Err(Fault::NoCandidates));
         }
-        let mut draw = draw(&scanned, &mut self.selector, input.filter, input.random, logprobs.is_some());
-        let token = input.scored.unwrap_or(draw.token.id());
-
-        if let Some(wanted) = logprobs {
-            let is_raw = keep.is_none() && penalties.is_none();
-            let drew_from_raw = is_raw && draw.cut == Key::FINITE && draw.softmax.temperature.value == 1.0;
-            if wanted.mode == LogprobsMode::Raw && !drew_from_raw {
-                if !is_raw {
-                    let view = View { keep: None, penalties: None, ..view };
-                    scan::scan(simd, row, None, &mut self.maxima);
-                    repair(simd, &view, &[], top, &mut self.maxima);
-                    scanned = Scanned::new(simd, view, &self.maxima);
-                }
-                let softmax = Softmax { max: scanned.max, temperature: Temperature::ONE };
-                let total = scanned.weigh(softmax, Key::FINITE, &mut self.selector.sums);
-                draw = Draw {
-                    token: Key::new(scanned.view.value(token), token),
-                    softmax,
-                    cut: Key::FINITE,
-                    total,
-                };
-            }
-            describe(&scanned, &mut self.selector, &draw, wanted);
-        }
-        (verdict, Ok(token))
+        (verdict, draw_and_describe(&scanned, (raw, &mut self.raw_maxima), &mut self.selector, input, out))
     }
+}
+
+/// Judges a row as it came, and finds its exact maxima.
+#[inline(never)]
+fn scan_raw<S: Simd>(simd: S, row: Row<'_>, maxima: &mut [f32]) -> Verdict {
+    let verdict = scan::scan(simd, row, None, maxima);
+    repair(simd, &View { corrupt: verdict.is_corrupt(), ..View::raw(row) }, &[], 0, maxima);
+    verdict
+}
+
+/// Draws from `row`, and writes what is wanted of it and of the raw row. That has been scanned only if it is
+/// a row of its own.
+fn draw_and_describe<S: Simd>(
+    row: &Scanned<'_, S>,
+    (raw, raw_maxima): (View<'_>, &mut [f32]),
+    selector: &mut Selector,
+    input: &RowInput<'_>,
+    mut out: Outputs<'_>,
+) -> Result<TokenId, Fault> {
+    let (wanted, View { keep, penalties, edits, .. }) = (&input.wanted, row.view);
+    let is_raw = input.raw.is_none() && keep.is_none() && penalties.is_none() && edits.is_none();
+    let may_weigh_raw = wanted.weighs_raw() && is_raw && input.filter.temperature.value == 1.0;
+    let processed = wanted.has_logprobs(LogprobsMode::Processed);
+    let drawn = draw(row, selector, input.filter, input.random, processed || may_weigh_raw);
+    let token = input.scored.unwrap_or(drawn.token.id());
+
+    if let Some(max_kept) = wanted.kept
+        && !row.list_ids(drawn.cut, max_kept, &mut out.details.kept)
+    {
+        return Err(Fault::TooManyKept { max_kept });
+    }
+    if processed {
+        describe(row, selector, &drawn, wanted, &mut out);
+    }
+    if wanted.weighs_raw() {
+        if !is_raw && input.raw.is_none() {
+            scan_raw(row.simd, raw.row, raw_maxima);
+        }
+        let raw = if is_raw { *row } else { Scanned::new(row.simd, raw, raw_maxima) };
+        let (softmax, cut) = (Softmax { max: raw.max, temperature: Temperature::ONE }, Key::FINITE);
+        let is_weighed = may_weigh_raw && drawn.cut == cut;
+        let total = if is_weighed { drawn.total } else { raw.weigh(softmax, cut, &mut selector.sums) };
+        out.details.entropy = wanted.entropy.then(|| entropy(total, raw.moment(softmax)));
+        if wanted.has_logprobs(LogprobsMode::Raw) {
+            let token = Key::new(raw.view.value(token), token);
+            describe(&raw, selector, &Draw { token, softmax, cut, total }, wanted, &mut out);
+        }
+    }
+    Ok(token)
 }
 
 /// The tokens that no mask forbids, in `scratch` unless one bit set says it all.
@@ -235,22 +261,4 @@ fn walk_list<S: Simd>(simd: S, softmax: Softmax, list: &[Key], mut point: u64) -
             list[index]
         },
     )
-}
-
-/// Writes the logprobs of a draw.
-fn describe<S: Simd>(row: &Scanned<'_, S>, selector: &mut Selector, draw: &Draw, wanted: WantedLogprobs<'_>) {
-    let logprob = |key: Key| draw.softmax.logprob(key.value(), draw.total);
-    wanted.out.logprob = logprob(draw.token);
-    // Only a scored token can be -inf.
-    wanted.out.rank = row.count(draw.token.max(Key::FINITE)) + usize::from(draw.token < Key::FINITE);
-    wanted.out.top.clear();
-    if wanted.top > 0 {
-        let best = selector.top_k(row, wanted.top, draw.cut.value());
-        if !best.listed {
-            row.gather(best.cut, row.max, usize::MAX, &mut selector.list);
-        }
-        selector.list.sort_unstable();
-        let kept = selector.list.iter().rev().take_while(|&&key| key >= draw.cut);
-        wanted.out.top.extend(kept.map(|&key| (key.id(), logprob(key))));
-    }
 }

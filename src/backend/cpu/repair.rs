@@ -1,7 +1,7 @@
-//! Corrects the group maxima of a [scan](super::scan) for bans and penalties, which the scan ignores.
+//! Corrects the group maxima of a [scan](super::scan) for bans, penalties and edits, which the scan ignores.
 //!
 //! A maximum that is too low would hide a token, so where a bias or a penalty can raise a logit, [`lift`]
-//! first raises the maxima to match. A maximum is too high only if its token was banned or penalised, so only
+//! first raises the maxima to match. A maximum is too high only if its token was banned, penalised or edited, so only
 //! such groups are read again. Under a long history only the best of them are, since a lesser maximum that
 //! stays too high can only cost a wasted read.
 
@@ -12,6 +12,7 @@ use super::lanes::{GROUP, Group, Ones};
 use super::scanned::Scanned;
 use super::view::View;
 use crate::base::TokenId;
+use crate::rules::edits::TokenEdit;
 use crate::rules::masks::has_bit;
 use crate::rules::penalties::Penalties;
 
@@ -35,10 +36,13 @@ pub(super) fn repair<S: Simd>(
             maxima[index] = group_max(simd, view, index);
         }
     }
-    let Some(penalties) = view.penalties else { return };
-    if penalties.may_raise {
+    if let Some(penalties) = view.penalties.filter(|penalties| penalties.may_raise) {
         lift(simd, view, penalties, maxima);
     }
+    if let Some(edits) = view.edits {
+        repair_edited(simd, view, edits.list, maxima);
+    }
+    let Some(penalties) = view.penalties else { return };
     if penalties.ids.len() > FEW_TOKENS {
         let mut groups = 2 * wanted + 8;
         while groups <= view.groups() / 3 {
@@ -50,6 +54,20 @@ pub(super) fn repair<S: Simd>(
         }
     }
     repair_all(simd, view, penalties, maxima);
+}
+
+/// Raises each maximum to its edited tokens, and reads its group again if one of them may have set it.
+fn repair_edited<S: Simd>(simd: S, view: &View<'_>, edits: &[TokenEdit], maxima: &mut [f32]) {
+    for edits in edits.chunk_by(|a, b| a.token == b.token) {
+        let (id, index) = (edits[0].token, edits[0].token as usize / GROUP);
+        let before = view.unedited_value(id);
+        let after = edits.iter().fold(before, |value, edit| edit.apply(value));
+        if after >= maxima[index] {
+            maxima[index] = after;
+        } else if before == maxima[index] {
+            maxima[index] = group_max(simd, view, index);
+        }
+    }
 }
 
 /// Repairs the maxima that reach `floor`, given that none is too low. Returns how many still do.

@@ -9,32 +9,36 @@ use crate::base::arith::philox::random_word;
 use crate::base::simd::levels;
 use crate::logits::{Dtype, Logits};
 use crate::rules::config::NanPolicy;
+use crate::rules::edits::{Edit, SortedEdits};
 use crate::rules::params::SamplingParams;
 use crate::rules::penalties::Penalties;
-use crate::rules::state::RequestState;
+use crate::rules::wanted::Wanted;
 
 fn assert_all_agree(logits: Logits<'_>, params: &SamplingParams, masks: Masks<'_>, random: u64) -> Sampled {
     let row = logits.on_host().unwrap().row(0, logits.stride());
     // A run of neighbours, then scattered ids, some of them repeated.
     let scattered = (0..900).map(|index| random_word(4, index % 700, 0) as u32);
     let history: Vec<_> = (0..300).chain(scattered).map(|id| id % row.len() as u32).collect();
-    let state = RequestState::new(params.clone(), &history[..100]).with_output(&history[50..]);
-    let penalties = Penalties::new(&state, row.len(), 0);
-    let filter = Filter::new(params, row.len());
+    let penalties = Penalties::new(params, (&history[..100], &history[50..]), row.len(), 0).unwrap();
+    let mut edits = SortedEdits::default();
+    let edit = |&id: &u32| Edit::new(0, id, [f32::NEG_INFINITY, -2.0, 3.0][id as usize % 3]);
+    // Only beside penalties, so that the other cases see their rows as they are.
+    let edited = history.iter().step_by(17).filter(|_| penalties.is_some());
+    edits.set(&Vec::from_iter(edited.map(edit)), 1, row.len()).unwrap();
+    let (mode, token_ids) = (params.logprobs_mode(), &history[290..310]);
     let input = RowInput {
-        row,
-        nan_policy: NanPolicy::Observe,
         masks,
         penalties: penalties.as_ref(),
-        filter,
+        edits: &edits.edits,
+        filter: Filter::new(params, row.len()),
         random,
-        scored: None,
+        wanted: Wanted { top: Some(5), token_ids, mode, entropy: true, kept: Some(row.len()) },
+        ..RowInput::greedy(row, NanPolicy::Observe)
     };
     let run = |sampler: &mut dyn RowWorker| {
-        let mut out = Logprobs::default();
-        let sampled = sampler
-            .sample(&input, Some(WantedLogprobs { top: 5, mode: params.logprobs_mode(), out: &mut out }));
-        (sampled, out)
+        let (mut logprobs, mut details) = Default::default();
+        let sampled = sampler.sample(&input, Outputs { logprobs: &mut logprobs, details: &mut details });
+        (sampled, logprobs, details)
     };
     let expected = run(&mut Reference);
     for level in levels() {
@@ -203,10 +207,13 @@ fn a_bracketed_draw_changes_token_at_the_same_word_as_a_whole_one() {
         let mut cpu = Cpu::new(row.len());
         let mut draw = |random, whole: bool| {
             let filter = Filter::new(&SamplingParams::new(), row.len());
-            let (nan_policy, masks) = (NanPolicy::Fail, Masks::default());
-            let input = RowInput { row, nan_policy, masks, penalties: None, filter, random, scored: None };
-            let out = &mut Logprobs::default();
-            cpu.sample(&input, whole.then_some(WantedLogprobs { top: 0, mode: LogprobsMode::Raw, out })).1
+            let wanted = Wanted { top: whole.then_some(0), ..Wanted::default() };
+            let input = RowInput { filter, random, wanted, ..RowInput::greedy(row, NanPolicy::Fail) };
+            cpu.sample(
+                &input,
+                Outputs { logprobs: &mut Logprobs::default(), details: &mut Default::default() },
+            )
+            .1
         };
         for start in 0..40 {
             let (mut inside, mut outside) = (random_word(seed, start, 1), u64::MAX * u64::from(start % 2));

@@ -38,10 +38,10 @@ impl<S: Simd> Scanned<'_, S> {
             #[inline(always)]
             || {
                 let light = LIGHT / softmax.temperature.scale;
-                // One float lower, so that rounding cannot hide a token of some weight.
-                let weightless = (softmax.max + softmax.temperature.reach).next_down();
                 let mut total = 0;
-                for index in self.reaching(maxima.start.max(weightless).max(f32::MIN)).below(maxima.end) {
+                for index in
+                    self.reaching(maxima.start.max(softmax.weightless()).max(f32::MIN)).below(maxima.end)
+                {
                     let mut group = self.view.group(self.simd, index);
                     if cut > Key::FINITE {
                         group = cut_group(self.simd, group, index, cut);

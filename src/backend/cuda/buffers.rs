@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::edits::StepEdits;
 use crate::base::Result;
 use crate::cuda::Stream;
 use crate::cuda::memory::{Event, Pinned};
@@ -12,17 +13,18 @@ use crate::cuda::memory::{Event, Pinned};
 /// Where one span's result lies.
 pub(super) struct ResultPlace {
     pub rows: usize,
-    /// Pairs of logprobs in each row.
-    pub top: usize,
     pub words: Range<usize>,
 }
 
 pub(super) struct StepBuffers {
     pub step: Pinned,
     pub masks: Pinned,
+    pub edits: StepEdits,
     pub results: Pinned,
     /// One for each request of the step, then one for each scored row.
     pub places: Vec<ResultPlace>,
+    /// The best tokens that each scored row lists.
+    pub scored_top: usize,
     /// The number with which the kernels mark this step's results.
     pub stamp: u32,
     done: Event,
@@ -46,6 +48,8 @@ impl StepBuffers {
             masks: Pinned::new(stream, 0)?,
             results: Pinned::new(stream, results_size)?,
             places: Vec::with_capacity(rows),
+            edits: StepEdits::new(stream)?,
+            scored_top: 0,
             stamp: 0,
             done: Event::new(stream)?,
             copies: Copies::None,
@@ -57,12 +61,11 @@ impl StepBuffers {
     }
 
     /// Makes room for one more result.
-    pub fn place(&mut self, rows: usize, top: usize) {
+    pub fn place(&mut self, rows: usize, output_words: usize) {
         let start = self.result_words();
         self.places.push(ResultPlace {
             rows,
-            top,
-            words: start..start + super::layout::span_result_words(rows, top),
+            words: start..start + super::layout::span_result_words(rows, output_words),
         });
     }
 

@@ -1,20 +1,22 @@
 //! The sizes of what the host and the kernels exchange.
 
 use crate::cuda::sys;
+use crate::rules::wanted::Wanted;
 
 /// The 32-bit words in a `T`.
 pub(super) const fn words<T>() -> usize {
     size_of::<T>() / 4
 }
 
-/// The words of one row's result, with `top` pairs of id and logprob behind it.
-pub(super) const fn row_result_words(top: usize) -> usize {
-    words::<sys::logitguard_row_result>() + 2 * top
+/// The words behind a row's result: pairs of id and logprob, then the details.
+pub(super) fn output_words(wanted: &Wanted<'_>) -> usize {
+    let details = words::<sys::logitguard_details>() + wanted.token_ids.len() + wanted.kept.unwrap_or(0);
+    2 * wanted.top.unwrap_or(0) + if wanted.has_details() { details } else { 0 }
 }
 
 /// The words of one request's result.
-pub(super) const fn span_result_words(rows: usize, top: usize) -> usize {
-    words::<sys::logitguard_span_result>() + rows * row_result_words(top)
+pub(super) const fn span_result_words(rows: usize, output_words: usize) -> usize {
+    words::<sys::logitguard_span_result>() + rows * (words::<sys::logitguard_row_result>() + output_words)
 }
 
 /// The contents of a block of device memory, as they are put together.

@@ -11,6 +11,17 @@ pub(super) fn in_place(logits: Logits<'_>, stream: &Stream) -> Result<Option<sys
     matrix(data.address(stream)?, logits, logits.stride()).map(Some)
 }
 
+/// Widens the first values of a row into `out`. If it is on the device, this waits for the stream.
+pub(crate) fn fetch_row(logits: Logits<'_>, index: usize, out: &mut [f32], stream: &Stream) -> Result<()> {
+    let Data::Device(data) = logits.data() else { return logits.read_row(index, out) };
+    assert!(index < logits.rows() && out.len() <= logits.width(), "the row lies within the logits");
+    let (_bound, size) = (stream.bind_uncaptured()?, logits.dtype().size());
+    let mut bytes = vec![0; out.len() * size];
+    // SAFETY: `logits` borrows the slice, and the row lies within it.
+    unsafe { data.read(stream, index * logits.stride() * size, &mut bytes) }?;
+    Logits::from_bytes(&bytes, logits.dtype(), 1, out.len())?.read_row(0, out)
+}
+
 /// The width of `logits` is within the library's limit.
 fn matrix(address: u64, logits: Logits<'_>, stride: usize) -> Result<sys::logitguard_matrix> {
     let rows = logits.rows();
@@ -56,14 +67,20 @@ impl RowUpload {
         self.uploaded.wait()?;
         self.pinned.reserve(size)?;
         self.device.reserve(size)?;
+        let mut first = 0;
         for index in 0..rows.rows() {
             let row = rows.row(index, length(index)).bytes;
             self.pinned.bytes_mut()[index * stride..][..row.len()].copy_from_slice(row);
-        }
-        if size > 0 {
-            // SAFETY: the next upload waits for the event before it writes.
-            unsafe { self.device.upload(0, &self.pinned, 0..size) }?;
-            self.uploaded.record()?;
+            // Each run of rows that are not empty is one copy.
+            if row.is_empty() {
+                first = index + 1;
+            } else if index + 1 == rows.rows() || length(index + 1) == 0 {
+                // SAFETY: the next upload waits for the event before it writes, and this one writes only later rows.
+                unsafe {
+                    self.device.upload(first * stride, &self.pinned, first * stride..(index + 1) * stride)
+                }?;
+                self.uploaded.record()?;
+            }
         }
         matrix(self.device.address(), logits, rows.width())
     }

@@ -2,14 +2,18 @@
 #![allow(unsafe_code)]
 
 mod buffers;
+mod edits;
+mod incidents;
 mod layout;
 mod matrix;
 mod resident;
 mod results;
+mod rows;
 mod sampler;
 mod topk;
 mod word_lists;
 mod workspace;
 
+pub(crate) use matrix::fetch_row;
 pub(crate) use sampler::{CudaSampler, MAX_STEPS};
 pub(crate) use topk::CudaTopK;

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 
-use super::layout::{Image, words};
+use super::layout::{Image, output_words, words};
 use super::word_lists::Words;
 use crate::base::{Result, TokenId};
 use crate::cuda::arena::{Arena, Block};
@@ -16,6 +16,7 @@ use crate::rules::masks::narrow_words;
 use crate::rules::params::LogprobsMode;
 use crate::rules::penalties::{Penalties, Touched};
 use crate::rules::request::{RESERVED_OUTPUT, Request};
+use crate::rules::wanted::Wanted;
 
 /// The history for which each slot has room from the start.
 const SHORT_HISTORY: usize = 64;
@@ -25,8 +26,8 @@ pub(super) struct Resident {
     pub lists: Words,
     /// The longest history that fits; none once the copy must be replaced.
     pub capacity: Option<usize>,
-    /// The pairs of logprobs in each row of its results.
-    pub top: usize,
+    /// The words behind each row of its results.
+    pub output_words: usize,
 }
 
 impl Resident {
@@ -56,7 +57,7 @@ impl Resident {
 
         let block = arena
             .take_filled(4 * (history_at + capacity), &[(0, &image.0), (4 * history_at, &state.tokens)])?;
-        Ok(Self { block, lists, capacity: Some(capacity), top: state.params.logprobs().unwrap_or(0) })
+        Ok(Self { block, lists, capacity: Some(capacity), output_words: head.output_words as usize })
     }
 
     /// The bytes that a request with penalties and a short history takes, without any list.
@@ -79,6 +80,11 @@ fn head(
     let allowed = request.allowed.as_deref().map(narrow_words).unwrap_or_default();
     let (penalties, detection) =
         (request.penalties.as_ref(), params.repetition_detection().unwrap_or_default());
+    let wanted = Wanted::new(params, config);
+    let asked =
+        wanted.token_ids.iter().zip(0..).map(|(&token, place)| sys::logitguard_asked { token, place });
+    let mut asked = Vec::from_iter(asked);
+    asked.sort_unstable_by_key(|it| it.token);
     sys::logitguard_request {
         seed: state.seed(),
         share: filter.top_p.map_or(0, |share| share.0),
@@ -91,6 +97,7 @@ fn head(
         eos_ids: image.list(eos_ids),
         stop_ids: image.list(params.stop_token_ids()),
         guarded_ids: image.list(config.guarded_ids(params.ignore_eos())),
+        logprob_ids: image.list(&asked),
         temperature: filter.temperature.value,
         scale: filter.temperature.scale,
         reach: filter.temperature.reach,
@@ -101,8 +108,13 @@ fn head(
         top_k: filter.top_k.unwrap_or(0) as u32,
         has_top_p: filter.top_p.is_some().into(),
         counts_output: penalties.is_some_and(|penalties| penalties.counts).into(),
-        logprobs: params.logprobs().map_or(sys::LOGITGUARD_NONE, |top| top as u32),
-        raw_logprobs: (params.logprobs().is_some() && params.logprobs_mode() == LogprobsMode::Raw).into(),
+        logprobs: wanted.top.map_or(sys::LOGITGUARD_NONE, |top| top as u32),
+        raw_logprobs: wanted.has_logprobs(LogprobsMode::Raw).into(),
+        entropy: wanted.entropy.into(),
+        weighs_raw: wanted.weighs_raw().into(),
+        kept_room: wanted.kept.unwrap_or(0) as u32,
+        output_words: output_words(&wanted) as u32,
+        skipped: request.skipped as u32,
         child_index: state.child_index,
         prompt_length: state.prompt_len as u32,
         max_length: (state.tokens.len() + state.room(config)) as u32,

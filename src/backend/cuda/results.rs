@@ -4,14 +4,17 @@
 //! end. A device that disagrees, or reports what cannot be, fails the request, and nothing of that
 //! result is kept.
 
-use super::layout::{row_result_words, words};
+use super::layout::{output_words, words};
+use crate::backend::details::Details;
 use crate::backend::logprobs::Logprobs;
-use crate::backend::row::{Sampled, Verdict};
+use crate::backend::row::{Outputs, Sampled, Verdict};
 use crate::backend::step::SpanResult;
+use crate::base::TokenId;
 use crate::cuda::sys;
 use crate::rules::config::SamplerConfig;
 use crate::rules::end::{End, Fault, Finish};
 use crate::rules::request::Request;
+use crate::rules::wanted::Wanted;
 
 /// An end as the kernels name it, and the index of its stop word.
 pub(super) fn end_code(end: Option<End>) -> (u32, u32) {
@@ -27,6 +30,8 @@ pub(super) fn end_code(end: Option<End>) -> (u32, u32) {
             sys::LOGITGUARD_END_BAD_ROW
         }
         Some(End::Fault(Fault::Device | Fault::Internal)) => sys::LOGITGUARD_END_BROKEN_INVARIANT,
+        Some(End::Fault(Fault::BadEdit)) => sys::LOGITGUARD_END_BAD_EDIT,
+        Some(End::Fault(Fault::TooManyKept { .. })) => sys::LOGITGUARD_END_TOO_MANY_KEPT,
     };
     (code, 0)
 }
@@ -53,7 +58,7 @@ pub(super) fn next_stamp(last: u32) -> u32 {
 impl SpanResult {
     /// Discards what the device reported. `end` is the request's, which fails unless it has ended.
     pub(super) fn refute(&mut self, end: &mut Option<End>) {
-        self.reset(0, None);
+        self.reset(0, &Wanted::default());
         (self.device_fault, self.failed_unjudged) = (true, end.is_none());
         self.end = Some(*end.get_or_insert(End::Fault(Fault::Device)));
     }
@@ -67,7 +72,7 @@ pub(super) fn apply(
     config: &SamplerConfig,
     result: &mut SpanResult,
 ) {
-    result.reset(rows, request.state.params.logprobs());
+    result.reset(rows, &Wanted::new(&request.state.params, config));
     let (state, span) = (&request.state, read::<sys::logitguard_span_result>(packed));
     let (generated, nan_count, corrupted, end) =
         (state.output().len(), state.nan_count, state.corrupted, state.end);
@@ -99,14 +104,15 @@ fn apply_rows(
     {
         return false;
     }
-    let top = request.state.params.logprobs();
-    let packed_rows =
-        packed[words::<sys::logitguard_span_result>()..].chunks_exact(row_result_words(top.unwrap_or(0)));
+    let row_words =
+        words::<sys::logitguard_row_result>() + output_words(&Wanted::new(&request.state.params, config));
+    let packed_rows = packed[words::<sys::logitguard_span_result>()..].chunks_exact(row_words);
     for packed in packed_rows.take(span.judged as usize) {
         if request.state.end.is_some() {
             return false;
         }
-        let Some(sampled) = read_row(packed, span.end, config, top.map(|_| result.next_logprobs())) else {
+        let wanted = Wanted::new(&request.state.params, config);
+        let Some(sampled) = read_row(packed, span.end, config, &wanted, result.next_outputs()) else {
             return false;
         };
         result.record_row(request, config, sampled);
@@ -116,10 +122,11 @@ fn apply_rows(
 
 /// Applies the `packed` result of a row that was scored with `top` pairs.
 pub(super) fn apply_score(packed: &[u32], top: usize, config: &SamplerConfig, result: &mut SpanResult) {
-    result.reset(1, Some(top));
+    let wanted = Wanted::score(top);
+    result.reset(1, &wanted);
     let span: sys::logitguard_span_result = read(packed);
     let row = &packed[words::<sys::logitguard_span_result>()..];
-    match read_row(row, span.end, config, Some(result.next_logprobs())) {
+    match read_row(row, span.end, config, &wanted, result.next_outputs()) {
         Some(sampled) if span.judged == 1 && span.end == end_code(sampled.1.err().map(End::Fault)).0 => {
             result.record_score(sampled);
         }
@@ -127,11 +134,10 @@ pub(super) fn apply_score(packed: &[u32], top: usize, config: &SamplerConfig, re
     }
 }
 
-/// Which of its step's incidents a request's `packed` result names, and whether it has a mask.
+/// Which of its step's incidents a request's `packed` result names, and whether the step had processed rows.
 pub(super) fn incident(packed: &[u32]) -> Option<(usize, bool)> {
     let span: sys::logitguard_span_result = read(packed);
-    (span.incident < sys::LOGITGUARD_INCIDENTS)
-        .then_some((span.incident as usize, span.incident_has_mask != 0))
+    (span.incident < sys::LOGITGUARD_INCIDENTS).then_some((span.incident as usize, span.has_processed != 0))
 }
 
 /// Reads one row of a result whose `end` is given, unless the row holds what cannot be.
@@ -139,7 +145,8 @@ fn read_row(
     packed: &[u32],
     end: u32,
     config: &SamplerConfig,
-    logprobs: Option<&mut Logprobs>,
+    wanted: &Wanted<'_>,
+    out: Outputs<'_>,
 ) -> Option<Sampled> {
     let (row, vocab_size) = (read::<sys::logitguard_row_result>(packed), config.vocab_size());
     let verdict = Verdict { nan_count: row.verdict.nan_count as usize, has_inf: row.verdict.has_inf != 0 };
@@ -148,24 +155,64 @@ fn read_row(
     }
     let token = match (verdict.enforce(config.nan_policy()), row.token) {
         (Err(fault), _) => Err(fault),
-        (Ok(()), sys::LOGITGUARD_NONE) if end == sys::LOGITGUARD_END_BAD_ROW => Err(Fault::NoCandidates),
+        (Ok(()), sys::LOGITGUARD_NONE) => Err(match end {
+            sys::LOGITGUARD_END_BAD_ROW => Fault::NoCandidates,
+            sys::LOGITGUARD_END_BAD_EDIT => Fault::BadEdit,
+            sys::LOGITGUARD_END_TOO_MANY_KEPT => Fault::TooManyKept { max_kept: wanted.kept? },
+            _ => return None,
+        }),
         (Ok(()), token) if (token as usize) < vocab_size => Ok(token),
         (Ok(()), _) => return None,
     };
-    if let (Ok(_), Some(logprobs)) = (token, logprobs) {
-        let pairs =
-            packed[words::<sys::logitguard_row_result>()..].as_chunks().0.get(..row.top_count as usize)?;
-        (logprobs.logprob, logprobs.rank) = (row.logprob, row.rank as usize);
-        logprobs.top.extend(pairs.iter().map(|&[id, bits]| (id, f32::from_bits(bits))));
-        if !is_possible(logprobs, vocab_size) {
-            return None;
+    let (pairs, details) =
+        packed[words::<sys::logitguard_row_result>()..].split_at(2 * wanted.top.unwrap_or(0));
+    if let Ok(token) = token {
+        if wanted.top.is_some() {
+            read_logprobs(&row, pairs, vocab_size, out.logprobs)?;
+        }
+        if wanted.has_details() {
+            read_details(details, token, wanted, vocab_size, out.details)?;
         }
     }
     Some((verdict, token))
 }
 
-fn is_possible(logprobs: &Logprobs, vocab_size: usize) -> bool {
-    logprobs.logprob.is_finite()
-        && (1..=vocab_size).contains(&logprobs.rank)
-        && logprobs.top.iter().all(|&(id, logprob)| (id as usize) < vocab_size && logprob.is_finite())
+/// `None` if they cannot be.
+fn read_logprobs(
+    row: &sys::logitguard_row_result,
+    pairs: &[u32],
+    vocab_size: usize,
+    out: &mut Logprobs,
+) -> Option<()> {
+    let pairs = pairs.as_chunks().0.get(..row.top_count as usize)?;
+    (out.logprob, out.rank) = (row.logprob, row.rank as usize);
+    out.top.extend(pairs.iter().map(|&[id, bits]| (id, f32::from_bits(bits))));
+    let possible = out.logprob.is_finite()
+        && (1..=vocab_size).contains(&out.rank)
+        && out.top.iter().all(|&(id, logprob)| (id as usize) < vocab_size && logprob.is_finite());
+    possible.then_some(())
+}
+
+/// `None` if they cannot be.
+fn read_details(
+    packed: &[u32],
+    token: TokenId,
+    wanted: &Wanted<'_>,
+    vocab_size: usize,
+    out: &mut Details,
+) -> Option<()> {
+    let head: sys::logitguard_details = read(packed);
+    let (logprobs, kept) = packed[words::<sys::logitguard_details>()..].split_at(wanted.token_ids.len());
+    out.entropy = wanted.entropy.then_some(head.entropy);
+    let pairs = wanted.token_ids.iter().zip(logprobs).map(|(&id, &bits)| (id, f32::from_bits(bits)));
+    out.token_logprobs.extend(pairs.filter(|(_, logprob)| !logprob.is_nan()));
+    let mut possible = out.entropy.is_none_or(|entropy| entropy.is_finite() && entropy >= 0.0)
+        && out.token_logprobs.iter().all(|(_, logprob)| logprob.is_finite());
+    if wanted.kept.is_some() {
+        out.kept.extend_from_slice(kept.get(..head.kept as usize)?);
+        possible &= out.kept.is_sorted_by(|a, b| a < b)
+            && out.kept.binary_search(&token).is_ok()
+            && out.kept.last() < Some(&(vocab_size as TokenId));
+    }
+    possible.then_some(())
 }

@@ -3,11 +3,13 @@
 //! The kernels read all but the logits from one buffer, the step, which names each row's request and the
 //! place for its result. So their arguments never change, and a graph of one step serves every later one.
 
-use super::buffers::{ResultPlace, StepBuffers};
+use super::buffers::StepBuffers;
+use super::incidents;
 use super::layout::span_result_words;
 use super::matrix::{RowUpload, in_place};
 use super::resident::Resident;
 use super::results;
+use super::rows::{is_read, write_extras, write_rows};
 use super::word_lists::{WordLists, Words};
 use super::workspace::{Workspace, groups, scratch_size};
 use crate::backend::incident::Incident;
@@ -53,7 +55,8 @@ pub(crate) struct CudaSampler {
     residents: Vec<Option<Resident>>,
     word_lists: WordLists,
     arena: Arena,
-    upload: RowUpload,
+    /// For raw and for processed rows.
+    uploads: [RowUpload; 2],
 }
 
 /// The sizes in bytes of the kernels' scratch, the step, the tokens, the results and the incidents.
@@ -62,22 +65,17 @@ fn sizes(config: &SamplerConfig) -> [usize; 5] {
     [
         scratch_size(rows, config.vocab_size()),
         // A row has at most one draft.
-        size_of::<sys::logitguard_step>() + rows * (size_of::<sys::logitguard_step_row>() + 4),
+        size_of::<sys::logitguard_step>()
+            + rows * (size_of::<sys::logitguard_step_row>() + size_of::<sys::logitguard_row_extras>() + 4),
         2 * 4 * rows,
-        4 * rows * span_result_words(1, config.max_logprobs().min(USUAL_LOGPROBS)),
-        if config.keep_faulted_rows() { incident_offset(config, MAX_STEPS, 0) } else { 0 },
+        4 * rows * span_result_words(1, 2 * config.max_logprobs().min(USUAL_LOGPROBS)),
+        if config.keep_faulted_rows() { incidents::offset(config, MAX_STEPS, 0) } else { 0 },
     ]
 }
 
 /// How many requests the arena is planned for, one for each slot and the scorer, and the bytes of each.
 fn arena_size(config: &SamplerConfig) -> (usize, usize) {
     (config.max_slots() + 1, Resident::base_size())
-}
-
-/// Where an incident begins: the one with this index, of the step that has these `buffers`.
-fn incident_offset(config: &SamplerConfig, buffers: usize, index: usize) -> usize {
-    4 * (config.vocab_size() + config.vocab_size().div_ceil(32))
-        * (buffers * sys::LOGITGUARD_INCIDENTS as usize + index)
 }
 
 impl CudaSampler {
@@ -124,7 +122,7 @@ impl CudaSampler {
             residents: Vec::new(),
             word_lists: WordLists::default(),
             arena,
-            upload: RowUpload::new(stream)?,
+            uploads: [RowUpload::new(stream)?, RowUpload::new(stream)?],
         })
     }
 
@@ -176,9 +174,10 @@ impl CudaSampler {
         buffers.begin()?;
         self.last_stamp = results::next_stamp(self.last_stamp);
         buffers.stamp = self.last_stamp;
-        let top = |slot: usize| self.residents[slot].as_ref().map_or(0, |resident| resident.top);
-        step.spans.iter().for_each(|span| buffers.place(span.rows.len(), top(span.slot)));
-        step.scored.iter().for_each(|_| buffers.place(1, step.scored_top));
+        let outputs = |slot: usize| self.residents[slot].as_ref().map_or(0, |resident| resident.output_words);
+        step.spans.iter().for_each(|span| buffers.place(span.rows.len(), outputs(span.slot)));
+        step.scored.iter().for_each(|_| buffers.place(1, 2 * step.scored_top));
+        buffers.scored_top = step.scored_top;
         let result_words = buffers.result_words();
         check_range("the words of a step's logprobs", result_words, 0..=u32::MAX as usize)?;
         buffers.results.reserve(4 * result_words)?;
@@ -198,57 +197,100 @@ impl CudaSampler {
             unsafe { self.masks.upload(0, &buffers.masks, 0..masks.len()) }?;
         }
 
+        // SAFETY: `begin` has waited for the last copy.
+        unsafe { buffers.edits.upload(step) }?;
+
         let (head, rest) = buffers.step.bytes_mut().split_at_mut(size_of::<sys::logitguard_step>());
-        let (rows, drafts) = rest.split_at_mut(step.rows * size_of::<sys::logitguard_step_row>());
-        let drafts_at = head.len() + rows.len();
+        let (rows, rest) = rest.split_at_mut(step.rows * size_of::<sys::logitguard_step_row>());
+        let has_extras = step.has_extras();
+        let (extras, drafts) =
+            rest.split_at_mut(usize::from(has_extras) * step.rows * size_of::<sys::logitguard_row_extras>());
+        let drafts_at = head.len() + rows.len() + extras.len();
         head.copy_from_slice(bytemuck::bytes_of(&sys::logitguard_step {
             masks: self.masks.address(),
             drafts: self.step.address() + drafts_at as u64,
             results: self.results.address(),
+            edits: buffers.edits.ordered.address(),
             mask_stride: step.mask_stride as u32,
             rows: step.rows as u32,
             number: self.last_stamp,
             incidents: match config.keep_faulted_rows() {
-                true => self.incidents.address() + incident_offset(config, self.current, 0) as u64,
+                true => self.incidents.address() + incidents::offset(config, self.current, 0) as u64,
                 false => 0,
             },
             scored_top: step.scored_top as u32,
+            has_extras: has_extras.into(),
             ..Default::default()
         }));
         write_rows(bytemuck::cast_slice_mut(rows), step, &buffers.places, &self.residents, &self.scorer);
+        write_extras(bytemuck::cast_slice_mut(extras), step);
         drafts[..4 * step.drafts.len()].copy_from_slice(bytemuck::cast_slice(&step.drafts));
-        // SAFETY: both as for the masks.
+        let plans = self.step.address() + size_of::<sys::logitguard_step>() as u64;
+        // SAFETY: all as for the masks.
         unsafe {
             self.step.upload(0, &buffers.step, 0..drafts_at + 4 * step.drafts.len())?;
+            buffers.edits.order(step, plans, config.vocab_size(), self.workspace.stream())?;
             step.device_drafts.map_or(Ok(()), |drafts| self.step.copy_from(drafts_at, drafts))
         }
     }
 
-    /// Queues the kernels on `logits`, for the prepared `step`. A capture has none: its graph runs
-    /// whichever step is in device memory at the time.
-    pub fn launch(&mut self, _bound: &Bound, step: Option<&CheckedStep>, logits: Logits<'_>) -> Result<()> {
-        let config = &self.config;
-        logits.check(step.map_or(logits.rows(), |step| step.rows), config.vocab_size())?;
-        check_range("the rows of a step", logits.rows(), 0..=config.max_rows())?;
-        if logits.rows() == 0 {
+    /// Queues the kernels for the prepared `step`. A capture has none: its graph runs whichever step is in
+    /// device memory at the time.
+    pub fn launch(
+        &mut self,
+        _bound: &Bound,
+        step: Option<&CheckedStep>,
+        raw: Logits<'_>,
+        processed: Option<Logits<'_>>,
+    ) -> Result<()> {
+        let rows = step.map_or(raw.rows(), |step| step.rows);
+        raw.check(rows, self.config.vocab_size())?;
+        processed.map_or(Ok(()), |processed| processed.check_processed(rows, self.config.vocab_size()))?;
+        check_range("the rows of a step", rows, 0..=self.config.max_rows())?;
+        if rows == 0 {
             return Ok(());
         }
-        let logits = logits.with_width(config.vocab_size())?;
-        let matrix = match (in_place(logits, self.stream())?, step) {
-            (Some(matrix), _) => matrix,
+        let raw = self.matrix(raw, step, false)?;
+        let Some(processed) = processed else { return self.queue(sys::LOGITGUARD_PASS_ONLY, raw, raw) };
+        let processed = self.matrix(processed, step, true)?;
+        self.queue(sys::LOGITGUARD_PASS_PROCESSED, processed, processed)?;
+        self.queue(sys::LOGITGUARD_PASS_RAW, raw, processed)
+    }
+
+    /// Checked logits in device memory, to which the rows that will be read are uploaded if need be.
+    fn matrix(
+        &mut self,
+        logits: Logits<'_>,
+        step: Option<&CheckedStep>,
+        processed: bool,
+    ) -> Result<sys::logitguard_matrix> {
+        let logits = logits.with_width(self.config.vocab_size())?;
+        match (in_place(logits, self.stream())?, step) {
+            (Some(matrix), _) => Ok(matrix),
             (None, Some(step)) => {
-                self.upload.upload(logits, |row| if is_read(step, row) { logits.width() } else { 0 })?
+                let length = |row| if is_read(step, row, processed) { logits.width() } else { 0 };
+                self.uploads[usize::from(processed)].upload(logits, length)
             }
-            (None, None) => return Err(Error::Usage("a graph needs its logits in device memory")),
-        };
+            (None, None) => Err(Error::Usage("a graph needs its logits in device memory")),
+        }
+    }
+
+    fn queue(
+        &self,
+        pass: u32,
+        matrix: sys::logitguard_matrix,
+        processed: sys::logitguard_matrix,
+    ) -> Result<()> {
         let args = sys::logitguard_sample_args {
             matrix,
+            processed,
+            pass,
             step: self.step.pointer(0),
             scratch: self.scratch.pointer(0),
             last_tokens: self.tokens.pointer(0),
-            accepted: self.tokens.pointer(4 * config.max_rows()),
+            accepted: self.tokens.pointer(4 * self.config.max_rows()),
         };
-        // SAFETY: the context is bound, the logits are checked, and every buffer was sized for `max_rows`.
+        // SAFETY: `launch` has a bound context and has checked the logits. Every buffer was sized for `max_rows`.
         unsafe {
             sys::logitguard_sample(&args, &self.workspace.addresses(), &self.grid, self.stream().as_raw())
         }
@@ -292,13 +334,13 @@ impl CudaSampler {
             return result.refute(&mut request.state.end);
         };
         results::apply(packed, self.rows(buffers, index), request, config, result);
-        if let (1.., Some((incident, has_mask))) = (result.rows_judged, results::incident(packed)) {
-            let mut words = vec![0u32; incident_offset(config, 0, 1) / 4];
+        if let (1.., Some((incident, has_processed))) = (result.rows_judged, results::incident(packed)) {
+            let place = (&self.incidents, incidents::offset(config, buffers, incident));
             // The fault is reported even if its row cannot be fetched.
-            if self.incidents.read(incident_offset(config, buffers, incident), &mut words).is_ok() {
-                let mask = words.split_off(config.vocab_size());
-                let logits = words.into_iter().map(f32::from_bits).collect();
-                result.incident = Incident::new(request, config, logits, has_mask.then_some(mask));
+            if let Ok(Some(row)) =
+                incidents::fetch(place, &self.buffers[buffers].edits.ordered, has_processed, config)
+            {
+                result.incident = Incident::new(request, config, row);
             }
         }
     }
@@ -307,42 +349,6 @@ impl CudaSampler {
     pub fn apply_score(&self, buffers: usize, index: usize, result: &mut SpanResult) {
         let buffers = &self.buffers[buffers];
         let Some(packed) = buffers.result(index) else { return result.refute(&mut None) };
-        results::apply_score(packed, buffers.places[index].top, &self.config, result);
-    }
-}
-
-/// Whether the kernels may read `row`: it is in a span, or scored.
-fn is_read(step: &CheckedStep, row: usize) -> bool {
-    let span = step.spans.get(step.spans.partition_point(|span| span.rows.end <= row));
-    span.is_some_and(|span| span.rows.contains(&row))
-        || step.scored.binary_search_by_key(&row, |&(row, _)| row).is_ok()
-}
-
-fn write_rows(
-    rows: &mut [sys::logitguard_step_row],
-    step: &CheckedStep,
-    places: &[ResultPlace],
-    residents: &[Option<Resident>],
-    scorer: &Resident,
-) {
-    rows.fill(sys::logitguard_step_row::default());
-    for (span, place) in step.spans.iter().zip(places) {
-        let Some(resident) = &residents[span.slot] else { continue };
-        for row in span.rows.clone() {
-            rows[row] = sys::logitguard_step_row {
-                request: resident.block.address(),
-                span: span.rows.len() as u32,
-                earlier_rows: (row - span.rows.start) as u32,
-                first_draft: span.first_draft as u32,
-                mask: step.mask_index(row).map_or(sys::LOGITGUARD_NONE, |index| index as u32),
-                result: place.words.start as u32,
-                scored: sys::LOGITGUARD_NONE,
-            };
-        }
-    }
-    for (&(row, scored), place) in step.scored.iter().zip(&places[step.spans.len()..]) {
-        let (request, mask, result) =
-            (scorer.block.address(), sys::LOGITGUARD_NONE, place.words.start as u32);
-        rows[row] = sys::logitguard_step_row { request, span: 1, mask, result, scored, ..Default::default() };
+        results::apply_score(packed, buffers.scored_top, &self.config, result);
     }
 }

@@ -16,9 +16,14 @@ fn philox(mut counter: [u32; 4], mut key: [u32; 2]) -> [u32; 4] {
     counter
 }
 
-/// The word for the token that follows `position` generated ones.
+/// The first word for the token that follows `position` generated ones.
 pub(crate) fn random_word(seed: u64, position: u32, child_index: u32) -> u64 {
-    let words = philox([position, 0, child_index, 0], [seed as u32, (seed >> 32) as u32]);
+    redrawn_word(seed, position, 0, child_index)
+}
+
+/// The word for that token after `redraws` others have been turned down.
+pub(crate) fn redrawn_word(seed: u64, position: u32, redraws: u32, child_index: u32) -> u64 {
+    let words = philox([position, redraws, child_index, 0], [seed as u32, (seed >> 32) as u32]);
     u64::from(words[1]) << 32 | u64::from(words[0])
 }
 

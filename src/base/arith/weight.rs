@@ -49,23 +49,56 @@ impl Softmax {
     /// `2^40 * exp((value - max) / T)`, to the nearest integer.
     #[inline(always)]
     pub fn weight(&self, value: f32) -> u64 {
-        let Temperature { scale, reach, .. } = self.temperature;
+        self.weight_at(self.distance(value)) as i64 as u64
+    }
+
+    #[inline(always)]
+    fn distance(&self, value: f32) -> f32 {
         let distance = value - self.max;
-        let distance = if distance > reach { distance } else { reach };
+        if distance > self.temperature.reach { distance } else { self.temperature.reach }
+    }
+
+    #[inline(always)]
+    fn weight_at(&self, distance: f32) -> f32 {
+        let scale = self.temperature.scale;
         let rounded = distance.mul_add(scale, ROUND);
         let fraction = distance.mul_add(scale, ROUND - rounded);
         let mut power = EXP2[0];
         for coefficient in &EXP2[1..] {
             power = power.mul_add(fraction, *coefficient);
         }
-        (power * f32::from_bits(rounded.to_bits() << 23)).round_ties_even() as i64 as u64
+        (power * f32::from_bits(rounded.to_bits() << 23)).round_ties_even()
+    }
+
+    /// No value under this has any weight. It is one float lower than the reach, to allow for rounding.
+    #[inline(always)]
+    pub fn weightless(&self) -> f32 {
+        (self.max + self.temperature.reach).next_down()
+    }
+
+    /// The weight of `value` times its distance from the maximum, to the nearest integer.
+    #[inline(always)]
+    pub fn moment(&self, value: f32) -> u64 {
+        // Adding this rounds to an integer, which the low bits then hold. Unlike a cast, it runs on vectors.
+        const ONES: f64 = (1u64 << 52) as f64;
+        let distance = self.distance(value);
+        (f64::from(self.weight_at(distance) * -distance) + ONES).to_bits() - ONES.to_bits()
     }
 
     /// The logprob of a finite `value`, where the weights of all that is kept sum to `total`. It
     /// stays finite, and exact for tokens too unlikely to have any weight.
     pub fn logprob(&self, value: f32, total: u64) -> f32 {
-        ((value - self.max) / self.temperature.value - ln(total as f32 / UNIT as f32)).max(f32::MIN)
+        ((value - self.max) / self.temperature.value - log_of(total)).max(f32::MIN)
     }
+}
+
+fn log_of(total: u64) -> f32 {
+    ln(total as f32 / UNIT as f32)
+}
+
+/// The entropy of a softmax at a temperature of 1, from the sums of its weights and of its moments.
+pub(crate) fn entropy(total: u64, moment: u64) -> f32 {
+    log_of(total) + moment as f32 / total as f32
 }
 
 /// `top_p` as a 64-bit fraction. An `f32` stands for every number that rounds to it, and the least

@@ -75,6 +75,9 @@ pub struct SamplerArgs {
     /// The most logprobs that a request may ask for
     #[arg(long, value_name = "N", default_value_t = 20)]
     max_logprobs: usize,
+    /// The most ids that return_kept lists [default: 4096; in replay, the vocabulary]
+    #[arg(long, value_name = "N")]
+    max_kept: Option<usize>,
     /// What NaN or +inf logits do
     #[arg(long, value_enum, default_value = "fail")]
     on_nan: OnNan,
@@ -90,7 +93,9 @@ impl SamplerArgs {
     }
 
     pub fn configure(&self, config: SamplerConfig) -> SamplerConfig {
+        let max_kept = self.max_kept.unwrap_or(config.max_kept());
         config
+            .with_max_kept(max_kept)
             .with_threads(self.threads())
             .with_max_slots(self.max_batch())
             .with_max_logprobs(self.max_logprobs)

@@ -42,6 +42,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+pub use crate::running::runner::processor::{History, LogitsProcessor};
 pub use config::EngineConfig;
 pub use grammar::Grammar;
 pub use request::Request;
@@ -200,6 +201,7 @@ impl<M: Model> Engine<M> {
             let sequence = Sequence {
                 stream: stream.clone(),
                 constraint: grammars.pop().map(Constraint::new),
+                processor: request.processor.clone(),
                 lookup: lookup.clone(),
                 prompt_len,
                 scoring: prompt_logprobs.filter(|_| index == 0).map(|top| (1, top)),

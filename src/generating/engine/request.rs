@@ -1,6 +1,6 @@
 //! What a client asks of the engine.
 
-use super::Grammar;
+use super::{Grammar, LogitsProcessor};
 use crate::base::TokenId;
 use crate::rules::params::SamplingParams;
 
@@ -25,6 +25,7 @@ pub struct Request {
     pub(super) params: SamplingParams,
     pub(super) stop: Vec<String>,
     pub(super) grammar: Option<Box<dyn Grammar>>,
+    pub(super) processor: Option<LogitsProcessor>,
     n: usize,
     prompt_logprobs: Option<usize>,
     echo: bool,
@@ -40,6 +41,7 @@ impl Request {
             params,
             stop: Vec::new(),
             grammar: None,
+            processor: None,
             n: 1,
             prompt_logprobs: None,
             echo: false,
@@ -73,6 +75,13 @@ impl Request {
     #[must_use]
     pub fn with_grammar(mut self, grammar: impl Grammar + 'static) -> Self {
         self.grammar = Some(Box::new(grammar));
+        self
+    }
+
+    /// Has `processor` change the logits before each draw.
+    #[must_use]
+    pub fn with_processor(mut self, processor: LogitsProcessor) -> Self {
+        self.processor = Some(processor);
         self
     }
 

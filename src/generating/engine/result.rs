@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use crate::backend::details::Details;
 use crate::backend::logprobs::Logprobs;
 use crate::base::TokenId;
 use crate::rules::end::{Fault, Finish};
@@ -63,6 +64,8 @@ pub struct Delta {
     pub text: String,
     /// One entry for each new token, if the request asked for logprobs.
     pub logprobs: Vec<Logprobs>,
+    /// One entry for each new token, if the request asked for any details.
+    pub details: Vec<Details>,
     /// Set in the sequence's last delta.
     pub finish: Option<Finish>,
 }
@@ -91,6 +94,8 @@ pub struct Choice {
     pub text: String,
     /// One entry for each token, if the request asked for logprobs.
     pub logprobs: Vec<Logprobs>,
+    /// One entry for each token, if the request asked for any details.
+    pub details: Vec<Details>,
     /// Why it ended.
     pub finish: Finish,
     /// NaN logits that it went past under [`NanPolicy::Observe`](crate::NanPolicy::Observe).
@@ -121,11 +126,14 @@ pub enum RequestError {
     /// It was waited for on an engine that does not have it.
     #[error("the request belongs to another engine")]
     Foreign,
+    /// Its logits processor failed, or gave a bad edit.
+    #[error("the logits processor failed: {0}")]
+    Processor(String),
 }
 
 impl RequestError {
     /// A stable name: that of the [`Fault`], or `cancelled`, `model_error`, `unhealthy`,
-    /// `grammar_error` or `invalid_request`.
+    /// `grammar_error`, `processor_error` or `invalid_request`.
     pub fn code(&self) -> &'static str {
         match self {
             Self::Fault(fault) => fault.code(),
@@ -133,6 +141,7 @@ impl RequestError {
             Self::Step(_) => "model_error",
             Self::Unhealthy(_) => "unhealthy",
             Self::Grammar(_) => "grammar_error",
+            Self::Processor(_) => "processor_error",
             Self::Foreign => "invalid_request",
         }
     }

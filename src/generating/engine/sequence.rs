@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::RequestId;
 use super::grammar::Constraint;
 use super::lookup::Lookup;
 use super::stream::Stream;
+use super::{LogitsProcessor, RequestId};
 use crate::sampling::sampler::Slot;
 
 /// Orders sequences by age: the older is scheduled first and paused last.
@@ -26,6 +26,7 @@ impl SequenceId {
 pub(super) struct Sequence {
     pub stream: Stream,
     pub constraint: Option<Constraint>,
+    pub processor: Option<LogitsProcessor>,
     /// Shared with the request's other sequences until this one generates.
     pub lookup: Option<Arc<Lookup>>,
     /// Whether it has, or once had, a seat.

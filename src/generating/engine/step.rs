@@ -93,7 +93,9 @@ impl<M: Model> Engine<M> {
             return None;
         }
         let mut chunks = planned.iter();
-        let ticket = self.runner.submit_masked(&self.schedule, |masks| {
+        let processor = |chunk: &Planned| self.scheduler.sequences.get(&chunk.id)?.processor.clone();
+        let processors = Vec::from_iter(planned.iter().map(processor));
+        let ticket = self.runner.submit_with(&self.schedule, &processors, |masks| {
             if let Some(chunk) = chunks.find(|chunk| chunk.slot == masks.slot())
                 && let Some(constraint) =
                     self.scheduler.sequences.get_mut(&chunk.id).and_then(|it| it.constraint.as_mut())
@@ -183,7 +185,12 @@ impl<M: Model> Engine<M> {
         {
             return Err(RequestError::Grammar(error));
         }
-        taken
+        match &output.processor_error {
+            Some((row, error)) if *row == tokens.len() && taken == Err(Fault::NoCandidates.into()) => {
+                Err(RequestError::Processor(error.clone()))
+            }
+            _ => taken,
+        }
     }
 
     fn emit(&mut self, id: SequenceId) {

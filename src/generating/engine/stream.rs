@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use super::{Choice, Delta, Request, RequestError, RequestId};
+use crate::backend::details::Details;
 use crate::backend::logprobs::Logprobs;
 use crate::base::limits::MAX_WORD_TOKENS;
 use crate::base::{Error, Result, TokenId};
@@ -27,6 +28,7 @@ pub(super) struct Stream {
     run: usize,
     token_ids: Vec<TokenId>,
     logprobs: Vec<Logprobs>,
+    details: Vec<Details>,
     /// The text that has been streamed.
     text: String,
     streamed_tokens: usize,
@@ -67,6 +69,7 @@ impl Stream {
             run: 0,
             token_ids: Vec::new(),
             logprobs: Vec::new(),
+            details: Vec::new(),
             text: String::new(),
             streamed_tokens: 0,
             nan_count: 0,
@@ -104,6 +107,7 @@ impl Stream {
             self.words.iter_mut().for_each(|word| word.push(token));
             self.token_ids.push(token);
             self.logprobs.extend(outcome.logprobs().get(index).cloned());
+            self.details.extend(outcome.details().get(index).cloned());
             if let Some(matched) = stop_tokens.filter(|_| index + 1 == tokens.len()) {
                 self.detokenizer.push_stop_token(token, matched);
             } else if let Some(stop) = self.detokenizer.push(token) {
@@ -135,7 +139,8 @@ impl Stream {
             id,
             index,
             token_ids: self.token_ids[new.clone()].to_vec(),
-            logprobs: self.logprobs.get(new).unwrap_or_default().to_vec(),
+            logprobs: self.logprobs.get(new.clone()).unwrap_or_default().to_vec(),
+            details: self.details.get(new).unwrap_or_default().to_vec(),
             text,
             finish: self.finish,
         })
@@ -143,7 +148,7 @@ impl Stream {
 
     /// The whole output, after the delta that carried `finish`.
     pub fn into_choice(self, finish: Finish) -> Choice {
-        let Self { token_ids, text, logprobs, nan_count, corrupted, .. } = self;
-        Choice { token_ids, text, logprobs, finish, nan_count, corrupted }
+        let Self { token_ids, text, logprobs, details, nan_count, corrupted, .. } = self;
+        Choice { token_ids, text, logprobs, details, finish, nan_count, corrupted }
     }
 }

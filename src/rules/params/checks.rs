@@ -1,11 +1,11 @@
 //! The checks of the parameters whose values are more than a range. Each takes the name to blame.
 
-use std::collections::BTreeMap;
-
+use super::allow_list::AllowList;
+use super::biases::Biases;
 use super::shared_list::{Entry, SharedList};
 use super::{RepetitionDetection, SamplingParams};
 use crate::base::limits::{MAX_LOGIT_BIASES, MAX_RUN_LENGTH, MAX_STOP_IDS, MAX_VOCAB_SIZE};
-use crate::base::limits::{MAX_WORD_TOKENS, MAX_WORDS};
+use crate::base::limits::{MAX_LOGPROB_TOKEN_IDS, MAX_WORD_TOKENS, MAX_WORDS};
 use crate::base::{Error, Result, TokenId, check_count, check_ids, check_range};
 use crate::rules::config::SamplerConfig;
 
@@ -31,14 +31,21 @@ pub fn logprob_count(name: Name, count: &Option<usize>, config: &SamplerConfig) 
     check_range(name, count.unwrap_or(0), 0..=config.max_logprobs())
 }
 
-pub fn biases(name: Name, biases: &BTreeMap<TokenId, f32>, config: &SamplerConfig) -> Result<()> {
+pub fn biases(name: Name, Biases(biases): &Biases, config: &SamplerConfig) -> Result<()> {
     check_count(name, biases.len(), MAX_LOGIT_BIASES)?;
     check_ids(name, biases.keys(), config.vocab_size())?;
-    biases.values().try_for_each(|&bias| check_range(name, bias, -100.0..=100.0))
+    biases
+        .values()
+        .try_for_each(|&bias| require(bias <= 100.0, name, bias, "a number of at most 100, or -inf"))
 }
 
-pub fn allow_list(name: Name, ids: &Option<SharedList<TokenId>>, config: &SamplerConfig) -> Result<()> {
-    let Some(ids) = ids else { return Ok(()) };
+pub fn logprob_ids(name: Name, ids: &[TokenId], config: &SamplerConfig) -> Result<()> {
+    check_count(name, ids.len(), MAX_LOGPROB_TOKEN_IDS)?;
+    check_ids(name, ids, config.vocab_size())
+}
+
+pub fn allow_list(name: Name, list: &Option<AllowList>, config: &SamplerConfig) -> Result<()> {
+    let Some(AllowList { ids, .. }) = list else { return Ok(()) };
     require(!ids.entries.is_empty(), name, "an empty list", "at least one id")?;
     entries(name, ids, MAX_VOCAB_SIZE, config)
 }

@@ -1,5 +1,7 @@
 //! What a request asks of the sampler. Each parameter is declared once, in the table below.
 
+mod allow_list;
+pub(crate) mod biases;
 mod checks;
 #[macro_use]
 mod declare;
@@ -7,11 +9,12 @@ mod declare;
 pub(crate) mod generation_config;
 mod shared_list;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::config::SamplerConfig;
 use crate::base::{Result, TokenId, check_range, in_default_mode};
+use allow_list::AllowList;
+use biases::Biases;
 use shared_list::SharedList;
 
 // Some stored formats go by this order, so a new entry goes last.
@@ -31,8 +34,8 @@ parameters! {
     frequency_penalty, with_frequency_penalty: f32 = 0.0, in -2.0..=2.0;
     /// Subtracted once from every token in the output.
     presence_penalty, with_presence_penalty: f32 = 0.0, in -2.0..=2.0;
-    /// Adds a number from -100 to 100 to the logits of some tokens.
-    logit_bias: BTreeMap<TokenId, f32> = BTreeMap::new(), by checks::biases;
+    /// Adds a number of at most 100 to the logits of some tokens. -inf bans a token.
+    logit_bias: Biases = Biases::default(), by checks::biases;
     /// Forbids token sequences.
     bad_words: SharedList<Vec<TokenId>> = SharedList::empty(), by checks::words;
     /// Which distribution the logprobs describe: `raw`, the default, or `processed`.
@@ -48,7 +51,7 @@ parameters! {
     /// Fixes the draws. Without one, a seed is picked at random.
     seed, with_seed from impl Into<Option<u64>>: Option<u64> = None;
     /// Forbids every other token.
-    allowed_token_ids: Option<SharedList<TokenId>> = None, by checks::allow_list;
+    allowed_token_ids: Option<AllowList> = None, by checks::allow_list;
     /// Asks for each sampled token's logprob and rank, and for this many of the best tokens.
     logprobs, with_logprobs from impl Into<Option<usize>>: Option<usize> = None, by checks::logprob_count;
     /// The most tokens to generate: at least 1. Without it only the context limits the output.
@@ -56,6 +59,12 @@ parameters! {
     /// Ends the request when its output loops.
     repetition_detection, with_repetition_detection from impl Into<Option<RepetitionDetection>>:
         Option<RepetitionDetection> = None, by checks::loop_rule;
+    /// Asks for the entropy of each raw row, in nats.
+    return_entropy, with_return_entropy: bool = false;
+    /// Asks for the logprobs of these tokens at each position.
+    logprob_token_ids: Vec<TokenId> = Vec::new(), by checks::logprob_ids;
+    /// Asks for the ids that the filters kept at each position.
+    return_kept, with_return_kept: bool = false;
 }
 
 impl SamplingParams {
@@ -69,29 +78,29 @@ impl SamplingParams {
         Self::new().with_temperature(0.0)
     }
 
-    /// Adds a number from -100 to 100 to the logits of some tokens. Of two entries for one id, the
-    /// later counts.
+    /// Adds a number of at most 100 to the logits of some tokens; -inf bans one. Of two entries for one
+    /// id, the later counts.
     #[must_use]
     pub fn with_logit_bias(mut self, bias: impl IntoIterator<Item = (TokenId, f32)>) -> Self {
-        self.logit_bias = bias.into_iter().collect();
+        self.logit_bias.0 = bias.into_iter().collect();
         self
     }
 
     /// The biases, in id order.
     pub fn logit_bias(&self) -> impl ExactSizeIterator<Item = (TokenId, f32)> {
-        self.logit_bias.iter().map(|(&id, &bias)| (id, bias))
+        self.logit_bias.0.iter().map(|(&id, &bias)| (id, bias))
     }
 
     /// Forbids every other token. The list must not be empty.
     #[must_use]
     pub fn with_allowed_token_ids(mut self, ids: impl IntoIterator<Item = TokenId>) -> Self {
-        self.allowed_token_ids = Some(ids.into_iter().collect());
+        self.allowed_token_ids = Some(Vec::from_iter(ids).into());
         self
     }
 
     /// The only tokens allowed, if there is such a list.
     pub fn allowed_token_ids(&self) -> Option<&[TokenId]> {
-        self.allowed_token_ids.as_deref()
+        self.allowed_token_ids.as_ref().map(|list| &*list.ids)
     }
 
     /// Forbids token sequences: the last token of one is banned while the output ends in the rest.
@@ -108,6 +117,15 @@ impl SamplingParams {
         ref stop_token_ids: &[TokenId];
         /// The token sequences that end the request.
         ref stop_words: &[StopWord];
+        /// The tokens whose logprobs are asked for.
+        ref logprob_token_ids: &[TokenId];
+    }
+
+    /// Asks for the logprobs of these tokens at each position, in the request's `logprobs_mode`.
+    #[must_use]
+    pub fn with_logprob_token_ids(mut self, ids: impl IntoIterator<Item = TokenId>) -> Self {
+        self.logprob_token_ids = ids.into_iter().collect();
+        self
     }
 
     /// Ends the request at any of these tokens.

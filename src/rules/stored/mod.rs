@@ -13,6 +13,12 @@ use super::params::{ChangedKeys, ParamOverrides, SamplingParams};
 use super::state::RequestState;
 use crate::base::in_default_mode;
 
+impl SamplingParams {
+    pub(crate) fn is_of_version_1(&self) -> bool {
+        v1::Params::new(self).is_some()
+    }
+}
+
 impl Serialize for SamplingParams {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match v1::Params::new(self) {

@@ -56,14 +56,14 @@ macro_rules! params {
         }
 
         impl Params {
-            /// `None` if a parameter that version 1 lacks is set.
+            /// `None` if a parameter that version 1 lacks is set, or a bias is below its range.
             pub fn new(params: &SamplingParams) -> Option<Self> {
                 let (mut rest, defaults) = (params.clone(), SamplingParams::new());
                 let stored = Self {
                     $($field: Some(replace(&mut rest.$field, defaults.$field).into()),)*
                     $($option: rest.$option.take().map(Into::into),)*
                 };
-                (rest == SamplingParams::new()).then_some(stored)
+                (rest == SamplingParams::new() && !params.logit_bias().any(|(_, bias)| bias < -100.0)).then_some(stored)
             }
 
             /// Parameters of version 2, given as JSON, in a form that old releases refuse. See [`Mode::V2`].
@@ -215,7 +215,7 @@ ends! {
     Finish::Repetition {}, Finish::Length {},
     Fault::NanLogits { count }, Fault::InfLogits {}, Fault::NoCandidates {},
     Fault::DegenerateRun { token_id, run_length }, Fault::Device {};
-    newer: end::End::Fault(end::Fault::Internal)
+    newer: end::End::Fault(end::Fault::Internal | end::Fault::BadEdit | end::Fault::TooManyKept { .. })
 }
 
 /// A stop word is written in this form wherever it stands.

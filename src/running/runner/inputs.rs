@@ -5,8 +5,10 @@
 
 use super::masks::MaskRequest;
 use super::output::RequestOutput;
+use super::processor::{Job, LogitsProcessor, Processed};
 use super::schedule::{Chunk, Schedule};
 use crate::base::{Error, Result, TokenId, check_ids, check_range};
+use crate::logits::Logits;
 use crate::rules::config::SamplerConfig;
 use crate::rules::state::RequestState;
 use crate::running::health::Canary;
@@ -30,6 +32,7 @@ pub(super) struct StepInputs {
     masked_rows: Vec<usize>,
     mask_words: Vec<u32>,
     mask_stride: usize,
+    pub processed: Processed,
     tokens: Vec<TokenId>,
     slot_indices: Vec<usize>,
 }
@@ -83,6 +86,7 @@ impl StepInputs {
                 scored: self.scored.len() - scored_before,
                 outcome: None,
                 prompt_scores: Vec::new(),
+                processor_error: None,
             });
         }
         Ok(requests)
@@ -185,11 +189,44 @@ impl StepInputs {
         Ok(())
     }
 
+    /// Runs the chunks' processors, after the masks have been filled.
+    pub fn process(
+        &mut self,
+        schedule: &Schedule,
+        processors: &[Option<LogitsProcessor>],
+        logits: Logits<'_>,
+        sampler: &mut Sampler,
+        requests: &mut [RequestOutput],
+    ) -> Result<()> {
+        self.processed.clear();
+        for (index, (chunk, processor)) in schedule.chunks().zip(processors).enumerate() {
+            let (Some(processor), Some(first_row)) = (processor, self.first_rows[index]) else { continue };
+            let job = Job { processor, slot: chunk.slot, first_row, drafts: chunk.drafts };
+            if let Some((number, error)) = self.processed.run(job, logits, sampler)? {
+                self.forbid_all(first_row + number);
+                requests[index].processor_error = Some((number, error));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives a row an empty mask. That faults it, but only if every draft before it comes true.
+    fn forbid_all(&mut self, row: usize) {
+        let index = self.masked_rows.iter().position(|&masked| masked == row).unwrap_or_else(|| {
+            self.masked_rows.push(row);
+            self.masked_rows.len() - 1
+        });
+        self.mask_words.resize(self.masked_rows.len() * self.mask_stride, 0);
+        self.mask_words[index * self.mask_stride..][..self.mask_stride].fill(0);
+    }
+
     pub fn step(&self) -> Step<'_> {
-        Step::sparse(&self.rows)
+        let step = Step::sparse(&self.rows)
             .with_drafts(&self.drafts)
             .with_masks(GrammarMasks::new(&self.mask_words, self.mask_stride).for_rows(&self.masked_rows))
             .with_scored(&self.scored, self.scored_top)
+            .with_edits(&self.processed.edits);
+        if self.processed.rows.is_empty() { step } else { step.with_processed_rows(&self.processed.rows) }
     }
 }
 

@@ -30,6 +30,7 @@
 mod inputs;
 mod masks;
 mod output;
+pub(crate) mod processor;
 mod schedule;
 mod watch;
 
@@ -50,6 +51,7 @@ use crate::base::{Error, Result, caught, check_range, contained};
 use crate::logits::Logits;
 use crate::sampling::sampler::{Outcomes, Sampler};
 use inputs::StepInputs;
+use processor::LogitsProcessor;
 use watch::Watch;
 
 type IncidentHandler = Box<dyn FnMut(&Incident) + Send>;
@@ -175,6 +177,16 @@ impl<M: Model> Runner<M> {
         schedule: &Schedule,
         fill: impl FnMut(MaskRequest<'_>),
     ) -> Result<RunTicket> {
+        self.submit_with(schedule, &[], fill)
+    }
+
+    /// `processors` has an entry for each chunk, or none at all.
+    pub(crate) fn submit_with(
+        &mut self,
+        schedule: &Schedule,
+        processors: &[Option<LogitsProcessor>],
+        fill: impl FnMut(MaskRequest<'_>),
+    ) -> Result<RunTicket> {
         if let Health::Unhealthy(reason) = self.health() {
             return Err(Error::Unhealthy(reason.clone()));
         }
@@ -191,7 +203,9 @@ impl<M: Model> Runner<M> {
             self.inputs.push_canary(canary, &tables[0])?;
             with_canary = true;
         }
-        let ticket = self.launch(schedule, requests, fill).map(|ticket| RunTicket { with_canary, ..ticket });
+        let ticket = self
+            .launch(schedule, requests, processors, fill)
+            .map(|ticket| RunTicket { with_canary, ..ticket });
         ticket.inspect_err(|error| self.report_failed_step(error, !schedule.is_empty(), with_canary))
     }
 
@@ -199,7 +213,8 @@ impl<M: Model> Runner<M> {
     fn launch(
         &mut self,
         schedule: &Schedule,
-        requests: Vec<RequestOutput>,
+        mut requests: Vec<RequestOutput>,
+        processors: &[Option<LogitsProcessor>],
         fill: impl FnMut(MaskRequest<'_>),
     ) -> Result<RunTicket> {
         let started = Instant::now();
@@ -211,8 +226,9 @@ impl<M: Model> Runner<M> {
         let logits = forward(model, &self.inputs.batch, vocab_size)?;
         let forward_time = started.elapsed();
         self.inputs.fill_masks(schedule, &mut self.sampler, fill)?;
-        let started = Instant::now();
-        let ticket = self.sampler.submit(logits, self.inputs.step())?;
+        self.inputs.process(schedule, processors, logits, &mut self.sampler, &mut requests)?;
+        let (started, processed) = (Instant::now(), self.inputs.processed.logits(logits.rows(), vocab_size)?);
+        let ticket = self.sampler.submit_rows(logits, processed, self.inputs.step())?;
         Ok(RunTicket { ticket, requests, forward_time, sample_time: started.elapsed(), with_canary: false })
     }
 

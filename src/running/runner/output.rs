@@ -56,6 +56,8 @@ pub struct RequestOutput {
     pub(super) scored: usize,
     pub(super) outcome: Option<Outcome>,
     pub(super) prompt_scores: Vec<Score>,
+    /// The row of its span for which its processor failed, and why. That row has no candidates.
+    pub(crate) processor_error: Option<(usize, String)>,
 }
 
 impl RequestOutput {

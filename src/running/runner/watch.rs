@@ -141,7 +141,7 @@ impl<M: Model> Runner<M> {
                 schedule.push(Chunk::new(trial.slot, trial.next.clone(), table));
             }
             let requests = self.inputs.build(&schedule, &mut self.sampler, self.whole_kv, false)?;
-            let ticket = self.launch(&schedule, requests, |_| ())?;
+            let ticket = self.launch(&schedule, requests, &[], |_| ())?;
             let output = self.wait(ticket)?;
             for (trial, output) in
                 trials.iter_mut().filter(|trial| !trial.next.is_empty()).zip(output.requests())
@@ -176,7 +176,7 @@ impl<M: Model> Runner<M> {
         let canary = watch.canary.insert(canary);
         let requests = self.inputs.build(&Schedule::new(), &mut self.sampler, self.whole_kv, false)?;
         self.inputs.push_canary(canary, &watch.tables[0])?;
-        let ticket = self.launch(&Schedule::new(), requests, |_| ())?;
+        let ticket = self.launch(&Schedule::new(), requests, &[], |_| ())?;
         match canary.judge(&self.sampler.wait(ticket.ticket)?.scores().collect::<Vec<_>>()) {
             CanaryResult::Passed => Ok(()),
             CanaryResult::Failed(reason) => Err(reason.into()),

@@ -41,8 +41,19 @@ pub(super) trait StepBackend: Any + Send + Sync {
     /// Forgets a step that was prepared and will not be launched.
     fn withdraw(&mut self) {}
 
-    /// Samples `logits`, or queues that work. It returns `false` if a graph only captured it.
-    fn launch(&mut self, step: &CurrentStep, slots: &mut Slots, logits: Logits<'_>) -> Result<bool>;
+    /// Samples the rows, or queues that work. It returns `false` if a graph only captured it.
+    fn launch(
+        &mut self,
+        step: &CurrentStep,
+        slots: &mut Slots,
+        raw: Logits<'_>,
+        processed: Option<Logits<'_>>,
+    ) -> Result<bool>;
+
+    /// Widens the first values of a row of checked `logits` into `out`.
+    fn fetch_row(&self, logits: Logits<'_>, row: usize, out: &mut [f32]) -> Result<()> {
+        logits.read_row(row, out)
+    }
 
     /// Returns the place where the step's results are, or will be. It does not wait. A step that is only
     /// prepared is for the caller's graph to run.

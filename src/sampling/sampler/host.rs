@@ -8,7 +8,7 @@ use super::slots::Slots;
 use super::step::CurrentStep;
 use crate::backend::Backend;
 use crate::backend::counters::Counted;
-use crate::backend::host::Host;
+use crate::backend::host::{Host, StepRows};
 use crate::base::{Error, Result};
 use crate::logits::Logits;
 use crate::rules::config::SamplerConfig;
@@ -30,16 +30,25 @@ impl HostBackend {
 
 impl StepBackend for HostBackend {
     fn prepare(&mut self, step: &CurrentStep, _: &mut Slots) -> Result<()> {
-        if step.checked.device_drafts.or(step.checked.device_masks).is_some() {
-            return Err(Error::Usage("drafts and masks in device memory need the CUDA backend"));
+        let step = &step.checked;
+        if step.device_drafts.or(step.device_masks).is_some() || step.device_edits.is_some() {
+            return Err(Error::Usage("drafts, masks and edits in device memory need the CUDA backend"));
         }
         Ok(())
     }
 
-    fn launch(&mut self, step: &CurrentStep, slots: &mut Slots, logits: Logits<'_>) -> Result<bool> {
+    fn launch(
+        &mut self,
+        step: &CurrentStep,
+        slots: &mut Slots,
+        raw: Logits<'_>,
+        processed: Option<Logits<'_>>,
+    ) -> Result<bool> {
         let checked = step.prepared()?;
-        logits.check(checked.rows, self.config.vocab_size())?;
-        let logits = logits.on_host()?;
+        raw.check(checked.rows, self.config.vocab_size())?;
+        processed
+            .map_or(Ok(()), |processed| processed.check_processed(checked.rows, self.config.vocab_size()))?;
+        let logits = StepRows { raw: raw.on_host()?, processed: processed.map(Logits::on_host).transpose()? };
         let (shared, mut results) = self.pool.blank(&step.slots, checked.scored.len());
         slots.lend(&step.slots, |requests| {
             self.host.sample(&self.config, checked, logits, requests, &mut results.spans);

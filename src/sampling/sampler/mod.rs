@@ -7,17 +7,21 @@ mod backend;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod host;
+mod masks;
 mod outcome;
+mod query;
 mod results;
 mod score;
 mod slots;
 mod step;
 mod submit;
 
+pub use masks::GrammarMasks;
 pub use outcome::{Outcome, Outcomes, Ticket};
+pub use query::{Query, sample};
 pub use score::Score;
 pub use slots::Slot;
-pub use step::{GrammarMasks, Step};
+pub use step::Step;
 pub(crate) use submit::UnreadToken;
 
 use crate::backend::Backend;
@@ -190,12 +194,7 @@ impl Sampler {
     pub fn append(&mut self, slot: Slot, tokens: &[TokenId]) -> Result<&RequestState> {
         check_ids("appended tokens", tokens, self.config.vocab_size())?;
         self.edit(slot, |request, config| {
-            for &token in tokens {
-                if request.state.end.is_some() {
-                    break;
-                }
-                request.push(token, config);
-            }
+            request.append(tokens, config);
             Ok(())
         })
     }
@@ -209,6 +208,24 @@ impl Sampler {
         self.edit(slot, |request, config| {
             check_range("truncated length", len, 0..=request.state.output().len())?;
             request.truncate(len, config);
+            Ok(())
+        })
+    }
+
+    /// Replaces a request's parameters, from the next step that is submitted. It keeps its slot, its history, its
+    /// NaN count and any end, and its seed unless `params` has one. It then draws what a request with that history
+    /// and these parameters would; if it has `max_tokens` already, it ends with [`Length`](crate::Finish::Length).
+    ///
+    /// On a device this waits for the request's steps, as [`state`](Self::state) does.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for a parameter out of range; otherwise as [`release`](Self::release). The request is then
+    /// as it was.
+    pub fn set_params(&mut self, slot: Slot, params: &SamplingParams) -> Result<&RequestState> {
+        params.validate(&self.config)?;
+        self.edit(slot, |request, config| {
+            let params = params.clone().with_seed(params.seed().unwrap_or(request.state.seed()));
+            *request = Request::new(RequestState { params, ..request.state.clone() }, config)?;
             Ok(())
         })
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::results::SharedResults;
 use super::score::Score;
 use super::slots::Slot;
+use crate::backend::details::Details;
 use crate::backend::incident::Incident;
 use crate::backend::logprobs::Logprobs;
 use crate::backend::step::SpanResult;
@@ -124,6 +125,12 @@ impl Outcome {
     /// One entry for each new token, or none if the request did not ask for logprobs.
     pub fn logprobs(&self) -> &[Logprobs] {
         self.result().logprobs()
+    }
+
+    /// One entry for each new token, or none unless the request has `return_entropy`, `logprob_token_ids` or
+    /// `return_kept`.
+    pub fn details(&self) -> &[Details] {
+        self.result().details()
     }
 
     /// How the request ended, if it has.

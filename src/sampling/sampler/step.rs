@@ -1,10 +1,12 @@
-//! The inputs of a step besides its logits: whose rows they are, drafts and grammar masks.
+//! The inputs of a step besides its logits: whose rows they are, drafts, grammar masks, edits and redraws.
 
+use super::masks::GrammarMasks;
 use super::slots::{Slot, Slots};
 use crate::backend::step::{CheckedStep, DeviceWords, Span};
-use crate::base::{Error, Result, TokenId, check_ids, check_range};
+use crate::base::limits::MAX_EDITS;
+use crate::base::{Error, Result, TokenId, check_count, check_ids, check_range};
 use crate::rules::config::SamplerConfig;
-use crate::rules::masks::{GROUP, push_grammar_mask};
+use crate::rules::edits::Edit;
 
 /// Says which request each row of logits belongs to. A slice of slots converts into one.
 ///
@@ -29,6 +31,17 @@ pub struct Step<'a> {
     masks: Option<GrammarMasks<'a>>,
     scored: &'a [(usize, TokenId)],
     scored_top: usize,
+    pub(super) edits: Edits<'a>,
+    redraws: &'a [u32],
+    processed_rows: Option<&'a [usize]>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Edits<'a> {
+    Host(&'a [Edit]),
+    /// The rows, the tokens and the deltas, and the length of each.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only CUDA has device memory"))]
+    Device([DeviceWords; 3], [usize; 3]),
 }
 
 /// Drafts or mask words.
@@ -41,7 +54,7 @@ pub(super) enum Words<'a> {
 }
 
 impl Words<'_> {
-    fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         match *self {
             Self::Host(words) => words.len(),
             Self::Device(_, len) => len,
@@ -92,6 +105,9 @@ impl<'a> Step<'a> {
             masks: None,
             scored: &[],
             scored_top: 0,
+            edits: Edits::Host(&[]),
+            redraws: &[],
+            processed_rows: None,
         }
     }
 
@@ -113,6 +129,75 @@ impl<'a> Step<'a> {
     pub fn with_masks(mut self, masks: GrammarMasks<'a>) -> Self {
         self.masks = Some(masks);
         self
+    }
+
+    /// Sets the edits, in any order. Those of a row that belongs to no request have no effect.
+    ///
+    /// ```
+    /// # use logitguard::{Edit, Logits, Sampler, SamplerConfig, SamplingParams, Step};
+    /// let mut sampler = Sampler::cpu(SamplerConfig::new(3))?;
+    /// let slots = [sampler.admit(&SamplingParams::greedy(), &[0])?];
+    /// let edits = [Edit::new(0, 1, f32::NEG_INFINITY), Edit::new(0, 0, 1.5)];
+    /// let ticket = sampler.submit(Logits::new(&[0.0, 2.0, 1.0], 3)?, Step::new(&slots).with_edits(&edits))?;
+    /// assert_eq!(sampler.wait(ticket)?.next().unwrap().tokens()?, [0]);
+    /// # Ok::<(), logitguard::BoxError>(())
+    /// ```
+    #[must_use]
+    pub fn with_edits(mut self, edits: &'a [Edit]) -> Self {
+        self.edits = Edits::Host(edits);
+        self
+    }
+
+    /// Sets for each row how many tokens have been drawn at its position and turned down. Default: none.
+    ///
+    /// To draw again, for instance under a mask, [`truncate`](super::Sampler::truncate) the last token away and
+    /// submit its row with a count of 1. Each count has a random word of its own. The first word must not serve
+    /// again: given that it chose a token which was turned down, it is no longer uniform.
+    #[must_use]
+    pub fn with_redraws(mut self, redraws: &'a [u32]) -> Self {
+        self.redraws = redraws;
+        self
+    }
+
+    /// Has [`submit_processed`](super::Sampler::submit_processed) read only these rows of its processed logits. The
+    /// others are drawn from the raw row, at no extra cost. Default: all are processed.
+    #[must_use]
+    pub fn with_processed_rows(mut self, rows: &'a [usize]) -> Self {
+        self.processed_rows = Some(rows);
+        self
+    }
+
+    /// Checks the edits, the redraws and the processed rows.
+    fn check_changes(&self, vocab_size: usize, step: &mut CheckedStep) -> Result<()> {
+        step.device_edits = None;
+        match self.edits {
+            Edits::Host(edits) => step.edits.set(edits, step.rows, vocab_size)?,
+            Edits::Device(lists, [rows, tokens, deltas]) => {
+                if let Some(other) = [tokens, deltas].into_iter().find(|&len| len != rows) {
+                    let expected = format_args!("{rows}: one token and one delta for each row in the list");
+                    return Err(Error::shape("edits", other, expected));
+                }
+                check_count("edits", rows, MAX_EDITS)?;
+                step.edits.set(&[], step.rows, vocab_size)?;
+                step.device_edits = Some(lists);
+            }
+        }
+        if ![0, step.rows].contains(&self.redraws.len()) {
+            return Err(Error::shape(
+                "redraws",
+                self.redraws.len(),
+                format_args!("{}, one for each row", step.rows),
+            ));
+        }
+        self.redraws.clone_into(&mut step.redraws);
+        step.plain.clear();
+        step.plain.resize(self.processed_rows.map_or(0, |_| step.rows), true);
+        for &row in self.processed_rows.unwrap_or_default() {
+            let expected = format_args!("rows below {}", step.rows);
+            let refusal = || Error::invalid("processed rows", format_args!("row {row}"), expected);
+            *step.plain.get_mut(row).ok_or_else(refusal)? = false;
+        }
+        Ok(())
     }
 
     /// Has rows that belong to no request scored against given tokens: `(row, token)`, in ascending
@@ -189,6 +274,7 @@ impl<'a> Step<'a> {
             Words::Device(drafts, _) => step.device_drafts = Some(drafts),
         }
         self.check_scored(config, step)?;
+        self.check_changes(config.vocab_size(), step)?;
         self.masks.map_or(Ok(()), |masks| masks.check(config.vocab_size(), step))
     }
 }
@@ -208,71 +294,5 @@ impl<'a, const N: usize> From<&'a [Slot; N]> for Step<'a> {
 impl<'a> From<&'a Vec<Slot>> for Step<'a> {
     fn from(slots: &'a Vec<Slot>) -> Self {
         Self::new(slots)
-    }
-}
-
-/// Bit masks of allowed tokens, as llguidance and XGrammar write them: 32-bit words, lowest bit
-/// first, 1 for allowed. Bits past the vocabulary are ignored, and missing bits forbid.
-///
-/// ```
-/// # use logitguard::{GrammarMasks, Logits, Sampler, SamplerConfig, SamplingParams, Step};
-/// let mut sampler = Sampler::cpu(SamplerConfig::new(3))?;
-/// let slots = [sampler.admit(&SamplingParams::greedy(), &[0])?];
-/// let step = Step::new(&slots).with_masks(GrammarMasks::new(&[0b101], 1));
-/// let ticket = sampler.submit(Logits::new(&[0.0, 2.0, 1.0], 3)?, step)?;
-/// assert_eq!(sampler.wait(ticket)?.next().unwrap().tokens()?, [2]);
-/// # Ok::<(), logitguard::BoxError>(())
-/// ```
-#[derive(Clone, Copy, Debug)]
-pub struct GrammarMasks<'a> {
-    pub(super) words: Words<'a>,
-    pub(super) stride: usize,
-    pub(super) rows: Option<&'a [usize]>,
-}
-
-impl<'a> GrammarMasks<'a> {
-    /// One mask of `stride` words for each row of the step.
-    pub fn new(words: &'a [u32], stride: usize) -> Self {
-        Self { words: Words::Host(words), stride, rows: None }
-    }
-
-    /// Gives mask `i` to row `rows[i]`, and no mask to the other rows.
-    #[must_use]
-    pub fn for_rows(mut self, rows: &'a [usize]) -> Self {
-        self.rows = Some(rows);
-        self
-    }
-
-    fn check(&self, vocab_size: usize, step: &mut CheckedStep) -> Result<()> {
-        let count = self.rows.map_or(step.rows, <[usize]>::len);
-        if self.stride == 0 || count.checked_mul(self.stride) != Some(self.words.len()) {
-            let expected = format_args!(
-                "the words of {count} masks with a positive stride; the stride is {}",
-                self.stride
-            );
-            return Err(Error::shape("grammar masks", self.words.len(), expected));
-        }
-        step.mask_of_row.resize(step.rows, None);
-        for index in 0..count {
-            let row = self.rows.map_or(index, |rows| rows[index]);
-            let Some(mask @ None) = step.mask_of_row.get_mut(row) else {
-                let expected = format_args!("distinct rows below {}", step.rows);
-                return Err(Error::invalid("the rows of grammar masks", format_args!("row {row}"), expected));
-            };
-            *mask = Some(index);
-        }
-        match self.words {
-            Words::Host(words) => {
-                step.mask_stride = 2 * vocab_size.div_ceil(GROUP);
-                words
-                    .chunks_exact(self.stride)
-                    .for_each(|mask| push_grammar_mask(&mut step.masks, mask, vocab_size));
-            }
-            Words::Device(words, _) => {
-                check_range("the stride of grammar masks", self.stride, 1..=i32::MAX as usize)?;
-                (step.mask_stride, step.device_masks) = (self.stride, Some(words));
-            }
-        }
-        Ok(())
     }
 }

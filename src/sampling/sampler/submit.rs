@@ -28,8 +28,46 @@ impl Sampler {
     /// As those three. Unless the device has failed, no request has then changed, so the step can be
     /// mended and sent again.
     pub fn submit<'a>(&mut self, logits: Logits<'_>, step: impl Into<Step<'a>>) -> Result<Ticket> {
+        self.submit_rows(logits, None, step.into())
+    }
+
+    /// As [`submit`](Self::submit), but draws from `processed`: rows that your own code has made of the model's
+    /// `raw` ones, by a soft cap or by guidance for instance. The two may differ in type, stride and memory.
+    ///
+    /// The guard judges both, so no processor can hide a corrupt row; if both are corrupt, the raw row's count is
+    /// the one reported. Raw logprobs, the entropy and scores describe the raw row. A raw row without a finite
+    /// logit is `no_candidates`.
+    ///
+    /// ```
+    /// # use logitguard::{Fault, Logits, Sampler, SamplerConfig, SamplingParams};
+    /// let mut sampler = Sampler::cpu(SamplerConfig::new(2))?;
+    /// let slot = sampler.admit(&SamplingParams::greedy(), &[0])?;
+    /// let raw = [1.0, f32::INFINITY];
+    /// let capped = raw.map(|logit| 30.0 * (logit / 30.0).tanh());
+    /// let ticket = sampler.submit_processed(Logits::new(&raw, 2)?, Logits::new(&capped, 2)?, &[slot])?;
+    /// assert_eq!(sampler.wait(ticket)?.next().unwrap().tokens(), Err(Fault::InfLogits));
+    /// # Ok::<(), logitguard::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`submit`](Self::submit).
+    pub fn submit_processed<'a>(
+        &mut self,
+        raw: Logits<'_>,
+        processed: Logits<'_>,
+        step: impl Into<Step<'a>>,
+    ) -> Result<Ticket> {
+        self.submit_rows(raw, Some(processed), step.into())
+    }
+
+    pub(crate) fn submit_rows(
+        &mut self,
+        raw: Logits<'_>,
+        processed: Option<Logits<'_>>,
+        step: Step<'_>,
+    ) -> Result<Ticket> {
         self.prepare(step)?;
-        self.launch(logits).inspect_err(|_| self.drop_prepared())?;
+        self.launch_rows(raw, processed).inspect_err(|_| self.drop_prepared())?;
         self.collect()
     }
 
@@ -40,8 +78,8 @@ impl Sampler {
     /// It allocates only while the memory for requests, masks and logprobs grows to fit.
     ///
     /// # Errors
-    /// [`Error::StaleSlot`]; [`Error::Shape`] or [`Error::Invalid`] if rows, drafts and masks do not
-    /// fit; [`Error::Usage`] if the last step was launched and not collected, during a capture, or
+    /// [`Error::StaleSlot`]; [`Error::Shape`] or [`Error::Invalid`] if rows, drafts, masks and edits do
+    /// not fit; [`Error::Usage`] if the last step was launched and not collected, during a capture, or
     /// for device memory on a host backend; [`Error::Device`].
     pub fn prepare<'a>(&mut self, step: impl Into<Step<'a>>) -> Result<()> {
         if self.step.phase == Phase::Launched {
@@ -63,7 +101,25 @@ impl Sampler {
     /// vocabulary; [`Error::Usage`] if no step is prepared, or for memory that the backend cannot
     /// use; [`Error::Device`].
     pub fn launch(&mut self, logits: Logits<'_>) -> Result<()> {
-        if self.backend.launch(&self.step, &mut self.slots, logits)? {
+        self.launch_rows(logits, None)
+    }
+
+    /// As [`launch`](Self::launch), with the rows of [`submit_processed`](Self::submit_processed). On a device it
+    /// queues twice as many kernels.
+    ///
+    /// # Errors
+    /// As [`launch`](Self::launch).
+    pub fn launch_processed(&mut self, raw: Logits<'_>, processed: Logits<'_>) -> Result<()> {
+        self.launch_rows(raw, Some(processed))
+    }
+
+    /// Widens the vocabulary's part of a row of checked `logits` into `out`. On a device it waits for the stream.
+    pub(crate) fn fetch_row(&self, logits: Logits<'_>, row: usize, out: &mut [f32]) -> Result<()> {
+        self.backend.fetch_row(logits, row, out)
+    }
+
+    fn launch_rows(&mut self, raw: Logits<'_>, processed: Option<Logits<'_>>) -> Result<()> {
+        if self.backend.launch(&self.step, &mut self.slots, raw, processed)? {
             self.step.phase = Phase::Launched;
         }
         Ok(())

@@ -7,6 +7,8 @@ use super::fields::invalid;
 use super::sampling::Sampling;
 use crate::base::TokenId;
 use crate::generating::engine::Engine;
+use crate::rules::config::SamplerConfig;
+use crate::rules::wanted::Wanted;
 use crate::running::model::Model;
 use crate::serve::Server;
 use crate::wire::Failure;
@@ -21,6 +23,8 @@ const REPLY_FRAMES: usize = 16;
 const SEQUENCE_FRAMES: usize = 3;
 /// An id in a list.
 pub(super) const ID_BYTES: usize = 8;
+/// An id with its logprob, or the entropy with its key.
+const PAIR_BYTES: usize = 40;
 /// One logprob in any layout, without its token.
 const LOGPROB_BYTES: usize = 88;
 /// The most that a byte grows to in a JSON string: `\u0000`.
@@ -31,7 +35,7 @@ pub(in crate::serve) struct Sizes {
     pub context: usize,
     /// The context, or the KV cache if that is smaller.
     longest_sequence: usize,
-    max_logprobs: usize,
+    config: SamplerConfig,
     /// The longest token, as a JSON string and as a JSON list of bytes.
     pub as_string: usize,
     as_list: usize,
@@ -46,7 +50,7 @@ impl Sizes {
         Self {
             context: config.max_seq_len(),
             longest_sequence: config.max_seq_len().min(engine.runner().kv_layout().tokens()),
-            max_logprobs: config.max_logprobs(),
+            config: config.clone(),
             as_string: tokens.clone().map(escaped_len).max().unwrap_or(0),
             as_list: tokens.map(|token| token.len() * "255,".len()).max().unwrap_or(0),
         }
@@ -54,13 +58,13 @@ impl Sizes {
 
     /// One position's logprobs in a layout that names its tokens. Completions names the sampled one twice.
     pub fn named_logprobs(&self, top: Option<usize>) -> usize {
-        top.map_or(0, |top| (top.min(self.max_logprobs) + 2) * (LOGPROB_BYTES + self.as_string))
+        top.map_or(0, |top| (top.min(self.config.max_logprobs()) + 2) * (LOGPROB_BYTES + self.as_string))
     }
 
     /// The same in the layout that also lists their bytes.
     pub fn listed_logprobs(&self, top: Option<usize>) -> usize {
         top.map_or(0, |top| {
-            (top.min(self.max_logprobs) + 1) * (LOGPROB_BYTES + self.as_string + self.as_list)
+            (top.min(self.config.max_logprobs()) + 1) * (LOGPROB_BYTES + self.as_string + self.as_list)
         })
     }
 }
@@ -99,7 +103,11 @@ pub(super) fn fit(
     let fixed = (lengths.clone().sum::<usize>().saturating_mul(extras.per_prompt_token)).saturating_add(
         extras.once + REPLY_FRAMES * frame + sequences * (SEQUENCE_FRAMES * frame + stop_reason),
     );
-    let per_token = sizes.as_string + ID_BYTES + extras.per_token + if extras.streamed { frame } else { 0 };
+    let wanted = Wanted::new(&sampling.params, &sizes.config);
+    let details = (usize::from(wanted.has_details()) * 2 + wanted.token_ids.len()) * PAIR_BYTES
+        + wanted.kept.unwrap_or(0) * ID_BYTES;
+    let per_token =
+        sizes.as_string + ID_BYTES + details + extras.per_token + if extras.streamed { frame } else { 0 };
 
     let budget = server.max_reply_bytes;
     let fitting = budget.saturating_sub(fixed) / per_token / sequences;
@@ -121,7 +129,12 @@ pub(super) fn fit(
         }
         _ => {
             let name = sampling.length_field;
-            invalid(name, format_args!("{size}: set {name} to at most {fitting}, or lower n or the logprobs"))
+            invalid(
+                name,
+                format_args!(
+                    "{size}: set {name} to at most {fitting}, or lower n, the logprobs or the details"
+                ),
+            )
         }
     })
 }

@@ -10,6 +10,7 @@ use super::lazy::{Field, Object};
 use super::sampling::Sampling;
 use super::unsupported::check_absent;
 use super::{Format, Parsed, copies, prompt};
+use crate::backend::details::Details;
 use crate::backend::logprobs::Logprobs;
 use crate::base::TokenId;
 use crate::generating::engine::{Completion, Delta};
@@ -33,7 +34,7 @@ pub(super) fn parse(mut fields: Fields, server: &Server, sizes: &Sizes, streamed
     let mut sampling = Sampling::parse(&mut fields, server, Api::ChatCompletions, logprobs.then_some(top))?;
     copies::check_lists(server, &sampling, sampling.n)?;
     let names = ("chatcmpl-", if streamed { "chat.completion.chunk" } else { "chat.completion" });
-    let envelope = Envelope::parse(&mut fields, server, names, sampling.stop.clone(), streamed)?;
+    let envelope = Envelope::parse(&mut fields, server, names, &sampling, streamed)?;
     let turns: Vec<Value> = fields.require("messages")?;
     let prompt = prompt::conversation(server, sizes, None, "messages", &turns)?;
     let extras = Extras {
@@ -53,10 +54,11 @@ impl Chat {
         index: usize,
         ids: &[TokenId],
         logprobs: &[Logprobs],
+        details: &[Details],
         finish: Option<Finish>,
     ) -> impl Serialize {
         let logprobs = self.logprobs.then(|| Field("content", self.envelope.writer.entries(ids, logprobs)));
-        self.envelope.choice(index, ids, finish).with("logprobs", logprobs)
+        self.envelope.choice(index, ids, details, finish).with("logprobs", logprobs)
     }
 }
 
@@ -64,7 +66,8 @@ impl Format for Chat {
     fn whole(&self, completions: &[&Completion]) -> String {
         let choices = completions[0].choices.iter().enumerate().map(|(index, it)| {
             let message = json!({"role": "assistant", "content": it.text, "refusal": null});
-            self.choice(index, &it.token_ids, &it.logprobs, Some(it.finish)).with("message", message)
+            self.choice(index, &it.token_ids, &it.logprobs, &it.details, Some(it.finish))
+                .with("message", message)
         });
         self.envelope.whole(choices, completions).join(self.envelope.about_prompt(completions[0])).to_json()
     }
@@ -72,12 +75,13 @@ impl Format for Chat {
     fn start(&mut self) -> String {
         let opening = json!({"logprobs": null, "delta": {"role": "assistant", "content": ""}});
         (0..self.n)
-            .map(|index| self.envelope.chunk(self.envelope.choice(index, &[], None).join(&opening)))
+            .map(|index| self.envelope.chunk(self.envelope.choice(index, &[], &[], None).join(&opening)))
             .collect()
     }
 
     fn delta(&mut self, delta: &Delta) -> String {
-        let choice = self.choice(delta.index, &delta.token_ids, &delta.logprobs, delta.finish);
+        let choice =
+            self.choice(delta.index, &delta.token_ids, &delta.logprobs, &delta.details, delta.finish);
         self.envelope.chunk(choice.with("delta", Field("content", &delta.text)))
     }
 

@@ -7,11 +7,14 @@ use super::budget::{ID_BYTES, Sizes};
 use super::fields::{Fields, typed};
 use super::lazy::{Field, List, Object};
 use super::logprobs::LogprobWriter;
+use super::sampling::Sampling;
 use super::unsupported::check_absent;
 use super::{Identity, is_corrupted, mark, usage};
+use crate::backend::details::{DetailLists, Details};
 use crate::base::TokenId;
 use crate::generating::engine::Completion;
 use crate::rules::end::Finish;
+use crate::rules::params::SamplingParams;
 use crate::serve::Server;
 use crate::wire::{DONE, Failure, event};
 
@@ -20,6 +23,7 @@ pub(super) struct Envelope {
     /// The name of the reply's kind.
     object: &'static str,
     stop: Vec<String>,
+    params: SamplingParams,
     include_usage: bool,
     token_ids: bool,
     pub prompt_logprobs: Option<usize>,
@@ -31,7 +35,7 @@ impl Envelope {
         fields: &mut Fields,
         server: &Server,
         (id_prefix, object): (&str, &'static str),
-        stop: Vec<String>,
+        sampling: &Sampling,
         streamed: bool,
     ) -> Result<Self, Failure> {
         const USAGE: &str = "stream_options.include_usage";
@@ -41,7 +45,8 @@ impl Envelope {
         Ok(Self {
             identity: Identity::new(id_prefix, server),
             object,
-            stop,
+            stop: sampling.stop.clone(),
+            params: sampling.params.clone(),
             include_usage: fields.peek(USAGE).map_or(Ok(false), |value| typed(USAGE, value.clone()))?,
             // Without a tokenizer there is no text, and the ids are the answer.
             token_ids: fields.take("return_token_ids")?.unwrap_or(server.tokenizer.is_none()),
@@ -51,7 +56,13 @@ impl Envelope {
     }
 
     /// A choice, still without its text and logprobs.
-    pub fn choice(&self, index: usize, token_ids: &[TokenId], finish: Option<Finish>) -> impl Serialize {
+    pub fn choice(
+        &self,
+        index: usize,
+        token_ids: &[TokenId],
+        details: &[Details],
+        finish: Option<Finish>,
+    ) -> impl Serialize {
         let stop_reason = match finish {
             Some(Finish::StopString(stop)) => json!(self.stop.get(stop)),
             Some(Finish::StopToken(id)) => json!(id),
@@ -60,6 +71,7 @@ impl Envelope {
         let reason = finish.as_ref().map(Finish::reason);
         json!({"index": index, "finish_reason": reason, "stop_reason": stop_reason})
             .join(self.token_ids.then_some(Field("token_ids", token_ids)))
+            .join(DetailLists::new(details, &self.params))
     }
 
     /// The fields that were asked for about the prompt.

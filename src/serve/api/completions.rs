@@ -33,7 +33,7 @@ pub(super) fn parse(mut fields: Fields, server: &Server, sizes: &Sizes, streamed
     let special = fields.take("add_special_tokens")?.unwrap_or(true);
     let mut sampling = Sampling::parse(&mut fields, server, Api::Completions, logprobs)?;
     let names = ("cmpl-", "text_completion");
-    let envelope = Envelope::parse(&mut fields, server, names, sampling.stop.clone(), streamed)?;
+    let envelope = Envelope::parse(&mut fields, server, names, &sampling, streamed)?;
 
     let prompts = match fields.require("prompt")? {
         Value::Array(several) if several.first().is_some_and(|first| !first.is_number()) => several,
@@ -81,7 +81,7 @@ impl Format for Completions {
             let echoed = if self.echo { &completion.prompt_token_ids[..] } else { &[] };
             let tokens =
                 paired(echoed, &completion.prompt_logprobs).chain(paired(&it.token_ids, &it.logprobs));
-            (self.envelope.choice(index, &it.token_ids, Some(it.finish)))
+            (self.envelope.choice(index, &it.token_ids, &it.details, Some(it.finish)))
                 .with("text", &it.text)
                 .with("logprobs", self.logprobs.map(|top| self.envelope.writer.columns(tokens, top, 0)))
                 .join(self.envelope.about_prompt(completion))
@@ -96,7 +96,7 @@ impl Format for Completions {
             *offset += delta.token_ids.iter().map(|&id| writer.characters(id)).sum::<usize>();
             writer.columns(paired(&delta.token_ids, &delta.logprobs), top, before)
         });
-        let choice = self.envelope.choice(delta.index, &delta.token_ids, delta.finish);
+        let choice = self.envelope.choice(delta.index, &delta.token_ids, &delta.details, delta.finish);
         self.envelope.chunk(choice.with("text", &delta.text).with("logprobs", logprobs))
     }
 

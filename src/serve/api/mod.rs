@@ -24,8 +24,9 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::Server;
+use crate::backend::details::Details;
 use crate::backend::logprobs::Logprobs;
-use crate::generating::engine::{Completion, Delta, Request};
+use crate::generating::engine::{Choice, Completion, Delta, Request};
 use crate::rules::end::Finish;
 use crate::wire::{self, Api, Failure, Stream};
 pub(super) use budget::Sizes;
@@ -107,7 +108,11 @@ pub(super) fn rough_size(completions: &[&Completion]) -> usize {
     let logprobs = |list: &[Logprobs]| list.len() * list.first().map_or(0, |it| 64 * (1 + it.top().len()));
     let size = |completion: &&Completion| {
         let prompt = completion.prompt_token_ids.len() + logprobs(&completion.prompt_logprobs);
-        completion.choices.iter().map(|it| prompt + it.text.len() + logprobs(&it.logprobs)).sum::<usize>()
+        let details = |it: &Details| 16 + 24 * it.token_logprobs.len() + 6 * it.kept.len();
+        let choice = |it: &Choice| {
+            it.text.len() + logprobs(&it.logprobs) + it.details.iter().map(details).sum::<usize>()
+        };
+        completion.choices.iter().map(|it| prompt + choice(it)).sum::<usize>()
     };
     completions.iter().map(size).sum()
 }

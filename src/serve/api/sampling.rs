@@ -70,6 +70,10 @@ impl Sampling {
         }
         let params = given.over(server.default_params.clone());
         check_penalty_window(fields, &params)?;
+        // OpenAI's range, which is narrower than the library's.
+        params
+            .logit_bias()
+            .try_for_each(|(_, bias)| crate::base::check_range("logit_bias", bias, -100.0..=100.0))?;
         Ok(Self {
             params: params
                 .with_seed(seed)
@@ -84,9 +88,18 @@ impl Sampling {
         })
     }
 
-    /// For the APIs whose reply has room for one sequence only.
+    /// For the APIs whose reply has room for one sequence only, and none for its details.
     pub fn single(self) -> Result<Self, Failure> {
-        if self.n == 1 { Ok(self) } else { Err(unsupported("n", "n above 1 on this route")) }
+        let asked = [
+            ("n", "n above 1", self.n > 1),
+            ("return_entropy", "return_entropy", self.params.return_entropy()),
+            ("logprob_token_ids", "logprob_token_ids", !self.params.logprob_token_ids().is_empty()),
+            ("return_kept", "return_kept", self.params.return_kept()),
+        ];
+        match asked.into_iter().find(|&(.., is_asked)| is_asked) {
+            Some((name, what, _)) => Err(unsupported(name, &format!("{what} on this route"))),
+            None => Ok(self),
+        }
     }
 
     pub fn request(&self, prompt: Vec<TokenId>) -> Request {

@@ -51,7 +51,6 @@ const FIELDS: &[(&str, &[&str])] = &[
     ("guided_regex", &[]),
     ("guided_choice", &[]),
     ("guided_grammar", &[]),
-    ("logprob_token_ids", &["[]"]),
     ("thinking_token_budget", &["-1"]),
     ("watermarking", &["false"]),
     ("vllm_xargs", &["{}"]),

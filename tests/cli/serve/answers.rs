@@ -48,6 +48,34 @@ fn a_response_repeats_the_settings_that_were_applied() {
 }
 
 #[test]
+fn details_come_with_their_tokens_whole_or_streamed() {
+    let server = Server::start(&["--max-kept", "2"]);
+    let asking =
+        json!({"top_k": 2, "return_entropy": true, "logprob_token_ids": [98, 97], "return_kept": true});
+    for route in [CHAT, COMPLETIONS] {
+        let mut body = request(route, 5, asking.clone());
+        let whole = server.post(route, &body).json()["choices"][0].take();
+        assert!(whole["entropy"][4].is_f64() && whole["token_logprobs"][4][1][0] == 97, "{whole}");
+        assert_eq!(whole["kept"][4].as_array().unwrap().len(), 2);
+        body["stream"] = json!(true);
+        let events = server.post(route, &body).events();
+        for key in ["entropy", "token_logprobs", "kept"] {
+            let streamed = events.iter().filter_map(|event| event["choices"][0][key].as_array()).flatten();
+            assert_eq!(Value::from_iter(streamed.cloned()), whole[key]);
+        }
+        server.post(route, &request(route, 5, json!({"return_kept": true}))).failed(500, "too_many_kept");
+    }
+    for route in [RESPONSES, MESSAGES] {
+        let refusal = server.post(route, &request(route, 5, asking.clone()));
+        assert!(refusal.status == 400 && refusal.body.contains("return_entropy"), "{}", refusal.body);
+    }
+    for bias in [json!(-101), json!("-inf")] {
+        let refusal = server.post(CHAT, &request(CHAT, 5, json!({"logit_bias": {"97": bias}})));
+        assert!(refusal.status == 400 && refusal.body.contains("logit_bias"), "{}", refusal.body);
+    }
+}
+
+#[test]
 fn a_stop_string_is_named_in_each_dialect() {
     let server = Server::start(&[]);
     let stop = json!({"allowed_token_ids": [97], "stop": "aaa"});

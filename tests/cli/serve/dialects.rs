@@ -8,7 +8,7 @@ use super::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES, Server, request};
 fn a_field_that_is_not_honoured_is_refused_unless_it_is_neutral() {
     let server = Server::start(&[]);
     let on_and_off = json!({
-        "logprob_token_ids": [[7], []], "thinking_token_budget": [9, -1], "watermarking": [true, false],
+        "thinking_token_budget": [9, -1], "watermarking": [true, false],
         "use_beam_search": [true, false], "length_penalty": [2, 1.0], "vllm_xargs": [{"a": 1}, {}],
         "stop_regex": ["a+", []], "custom_logit_processor": ["f", null], "custom_params": [{"a": 1}, {}],
         "sampling_params": [{"top_k": 1}, {}], "input_ids": [[7], null], "lora_path": ["a", null],

@@ -9,6 +9,7 @@ mod load;
 mod panics;
 #[cfg(target_os = "linux")]
 mod sizes;
+mod special_tokens;
 
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use logitguard::engine::{Choice, Completion, RequestHandle};
-use logitguard::{Finish, Logprobs, SamplingParams, TokenId};
+use logitguard::{DetailLists, Finish, Logprobs, SamplingParams, TokenId};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -45,6 +45,8 @@ struct OutputChoice<'a> {
     logprobs: Option<Vec<f32>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     top_logprobs: Option<Vec<&'a [(TokenId, f32)]>>,
+    #[serde(flatten)]
+    details: Option<DetailLists<'a>>,
     finish_reason: Option<&'static str>,
     stop_reason: Value,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -179,6 +181,7 @@ impl Submitted {
             top_logprobs: top
                 .filter(|&top| top > 0)
                 .map(|_| choice.logprobs.iter().map(Logprobs::top).collect()),
+            details: Some(DetailLists::new(&choice.details, &self.params)),
             finish_reason: Some(choice.finish.reason()),
             stop_reason: match choice.finish {
                 Finish::StopToken(id) => json!(id),

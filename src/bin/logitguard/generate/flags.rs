@@ -41,7 +41,11 @@ impl ParamFlags {
 
     /// Whether a flag asks for what a stream of text cannot show.
     pub fn needs_json(&self) -> bool {
-        self.sampler.0.contains_key("logprobs") || self.prompt_logprobs.is_some() || self.n > Some(1)
+        ["logprobs", "return_entropy", "logprob_token_ids", "return_kept"]
+            .iter()
+            .any(|&key| self.sampler.0.contains_key(key))
+            || self.prompt_logprobs.is_some()
+            || self.n > Some(1)
     }
 }
 
@@ -58,7 +62,9 @@ fn flag((name, help): (&'static str, &'static str)) -> Arg {
     let is_switch = fields::<ParamOverrides>(Object::from_iter([(name.to_owned(), true.into())])).is_ok();
     match name {
         "logit_bias" => list.value_name("ID=BIAS").value_delimiter(',').value_parser(bias),
-        "allowed_token_ids" | "stop_token_ids" => list.value_delimiter(',').value_parser(plain),
+        "allowed_token_ids" | "stop_token_ids" | "logprob_token_ids" => {
+            list.value_delimiter(',').value_parser(plain)
+        }
         "bad_words" => words("bad-word"),
         "stop_words" => words("stop-word"),
         "repetition_detection" => arg.value_name("MIN,MAX,COUNT").value_parser(repetition),
@@ -121,7 +127,8 @@ fn plain(text: &str) -> Result<Value, &'static str> {
 fn bias(text: &str) -> Result<Value, &'static str> {
     let (id, bias) = text.split_once(['=', ':']).ok_or("expected ID=BIAS")?;
     let id: TokenId = id.trim().parse().map_err(|_| "expected a token id before the =")?;
-    Ok(json!({id.to_string(): plain(bias)?}))
+    let is_ban = bias.trim().parse() == Ok(f64::NEG_INFINITY);
+    Ok(json!({id.to_string(): if is_ban { "-inf".into() } else { plain(bias)? }}))
 }
 
 fn numbers(text: &str) -> Result<Vec<u32>, &'static str> {

@@ -19,6 +19,9 @@ use crate::setup::{OnNan, SamplerArgs};
 #[derive(Deserialize)]
 struct CaseLine {
     logits: Value,
+    raw_logits: Option<Value>,
+    edits: Option<Vec<(TokenId, Value)>>,
+    redraws: Option<u32>,
     vocab_size: Option<usize>,
     params: Option<SamplingParams>,
     prompt_token_ids: Option<Vec<TokenId>>,
@@ -50,6 +53,8 @@ struct StoredRow {
 pub struct Shape {
     pub dtype: Dtype,
     pub width: usize,
+    /// The type of the raw rows, if the cases have them. They are as wide as the others.
+    pub raw_dtype: Option<Dtype>,
     vocab_size: usize,
     eos_token_ids: Vec<TokenId>,
     degenerate: Option<Degenerate>,
@@ -59,8 +64,8 @@ pub struct Shape {
 impl Shape {
     /// What the case recorded wins over the flags.
     pub fn sampler(&self, args: &SamplerArgs) -> logitguard::Result<Sampler> {
-        let mut config = args
-            .configure(SamplerConfig::new(self.vocab_size).with_eos_token_ids(self.eos_token_ids.clone()));
+        let config = SamplerConfig::new(self.vocab_size).with_eos_token_ids(self.eos_token_ids.clone());
+        let mut config = args.configure(config.with_max_kept(self.vocab_size));
         if let Some(Degenerate { token_ids, run_length, pinned }) = self.degenerate.clone() {
             let declared = DegenerateTokens::new(token_ids)?
                 .with_run_length(run_length.unwrap_or(DegenerateTokens::DEFAULT_RUN_LENGTH))?;
@@ -74,6 +79,10 @@ impl Shape {
 pub struct Case {
     pub grammar_mask: Option<Vec<u32>>,
     pub row: Vec<u8>,
+    /// Empty if it has none.
+    pub raw_row: Vec<u8>,
+    pub edits: Vec<(TokenId, f32)>,
+    pub redraws: u32,
     pub state: RequestState,
 }
 
@@ -89,22 +98,14 @@ impl CaseReader {
     }
 
     pub fn read(&mut self, line: Object) -> Result<(Shape, Case), String> {
-        if let Some(version) =
-            line.get("case_version").filter(|version| !version.is_null() && version.as_f64() != Some(1.0))
+        if let Some(version) = line
+            .get("case_version")
+            .filter(|version| !version.is_null() && !matches!(version.as_f64(), Some(1.0 | 2.0)))
         {
-            return Err(format!("case_version is {version}, and this release reads only 1"));
+            return Err(format!("case_version is {version}, and this release reads only 1 and 2"));
         }
         let line: CaseLine = fields(line)?;
-        let (dtype, row) = match line.logits {
-            Value::Array(values) => (Dtype::F32, inline_row(&values)?),
-            Value::Object(place) => {
-                let place: StoredRow = fields(place).map_err(|error| format!("logits: {error}"))?;
-                let path = self.folder.join(&place.file);
-                self.stored_row(&path, &place)
-                    .map_err(|error| format!("logits: {}: {error}", path.display()))?
-            }
-            _ => return Err("logits: expected a list, or an object with file, tensor and row".into()),
-        };
+        let (dtype, row) = self.row("logits", line.logits)?;
         let width = row.len() / dtype.size();
         let vocab_size = line.vocab_size.unwrap_or(width);
         if vocab_size == 0 || vocab_size > width {
@@ -112,13 +113,44 @@ impl CaseReader {
                 "vocab_size is {vocab_size}, but it must be from 1 to the {width} logits of the row"
             ));
         }
+        let (raw_dtype, raw_row) =
+            line.raw_logits.map(|raw| self.row("raw_logits", raw)).transpose()?.unzip();
+        let raw_row = raw_row.unwrap_or_default();
+        if let Some(raw_width) = raw_dtype.map(|it| raw_row.len() / it.size()).filter(|&it| it != width) {
+            return Err(format!("raw_logits: got {raw_width} values, expected {width}, as logits has"));
+        }
+        let edits = edits(&line.edits.unwrap_or_default(), vocab_size)?;
         let state =
             RequestState::new(line.params.unwrap_or_default(), &line.prompt_token_ids.unwrap_or_default())
                 .with_output(&line.output_token_ids.unwrap_or_default())
                 .with_child_index(line.child_index.unwrap_or(0));
         let (eos_token_ids, degenerate) = (line.eos_token_ids.unwrap_or_default(), line.degenerate);
-        let shape = Shape { dtype, width, vocab_size, eos_token_ids, degenerate, on_nan: line.on_nan };
-        Ok((shape, Case { grammar_mask: line.grammar_mask, row, state }))
+        let shape =
+            Shape { dtype, width, raw_dtype, vocab_size, eos_token_ids, degenerate, on_nan: line.on_nan };
+        Ok((
+            shape,
+            Case {
+                grammar_mask: line.grammar_mask,
+                row,
+                raw_row,
+                edits,
+                redraws: line.redraws.unwrap_or(0),
+                state,
+            },
+        ))
+    }
+
+    /// The row under `key`, inline or in a file.
+    fn row(&mut self, key: &str, value: Value) -> Result<(Dtype, Vec<u8>), String> {
+        match value {
+            Value::Array(values) => Ok((Dtype::F32, inline_row(key, &values)?)),
+            Value::Object(place) => {
+                let place: StoredRow = fields(place).map_err(|error| format!("{key}: {error}"))?;
+                let path = self.folder.join(&place.file);
+                self.stored_row(&path, &place).map_err(|error| format!("{key}: {}: {error}", path.display()))
+            }
+            _ => Err(format!("{key}: expected a list, or an object with file, tensor and row")),
+        }
     }
 
     /// Reads one row and the header, not the whole file.
@@ -158,20 +190,33 @@ impl CaseReader {
     }
 }
 
-fn inline_row(values: &[Value]) -> Result<Vec<u8>, String> {
+/// A number that fits, or a word such as "nan".
+fn number(value: &Value) -> Option<f32> {
+    match value {
+        Value::Number(number) => number.as_f64().map(|number| number as f32).filter(|it| it.is_finite()),
+        Value::String(word) if !word.contains(|c: char| c.is_ascii_digit()) => word.parse().ok(),
+        _ => None,
+    }
+}
+
+fn inline_row(key: &str, values: &[Value]) -> Result<Vec<u8>, String> {
     let mut row = Vec::with_capacity(4 * values.len());
     for (index, value) in values.iter().enumerate() {
-        let logit = match value {
-            Value::Number(number) => {
-                number.as_f64().map(|number| number as f32).filter(|logit| logit.is_finite())
-            }
-            Value::String(word) if !word.contains(|c: char| c.is_ascii_digit()) => word.parse().ok(),
-            _ => None,
-        };
         let expected = r#"a number that fits an f32, "nan", "inf" or "-inf""#;
-        row.extend(
-            logit.ok_or_else(|| format!("logits[{index}]: got {value}, expected {expected}"))?.to_ne_bytes(),
-        );
+        let logit =
+            number(value).ok_or_else(|| format!("{key}[{index}]: got {value}, expected {expected}"))?;
+        row.extend(logit.to_ne_bytes());
     }
     Ok(row)
+}
+
+/// They are checked here, since the sampler would refuse the whole step for one bad edit.
+fn edits(pairs: &[(TokenId, Value)], vocab_size: usize) -> Result<Vec<(TokenId, f32)>, String> {
+    let edit = |(index, (id, delta)): (usize, &(TokenId, Value))| match number(delta) {
+        Some(delta) if delta < f32::INFINITY && (*id as usize) < vocab_size => Ok((*id, delta)),
+        _ => Err(format!(
+            r#"edits[{index}]: got [{id}, {delta}], expected an id below {vocab_size}, and a finite number or "-inf""#
+        )),
+    };
+    pairs.iter().enumerate().map(edit).collect()
 }

@@ -5,7 +5,9 @@ mod case;
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use logitguard::{GrammarMasks, Logits, Outcome, Sampler, SamplerConfig, SamplingParams, Step, TokenId};
+use logitguard::{
+    Edit, GrammarMasks, Logits, Outcome, Sampler, SamplerConfig, SamplingParams, Step, TokenId,
+};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -32,6 +34,12 @@ struct OutputLine {
     token: Option<TokenId>,
     nan_count: usize,
     top_logprobs: Vec<(TokenId, f32)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    entropy: Option<f32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_logprobs: Option<Vec<(TokenId, f32)>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kept: Option<Vec<TokenId>>,
     error: Option<LineError>,
     #[serde(skip)]
     number: usize,
@@ -86,6 +94,7 @@ fn sample(
     for batch in cases.chunks(args.max_batch()) {
         let (mut slots, mut indices, mut rows) = (Vec::new(), Vec::new(), Vec::new());
         let (stride, mut words, mut masked) = (shape.width.div_ceil(32), Vec::new(), Vec::new());
+        let (mut raw_rows, mut edits, mut redraws) = (Vec::new(), Vec::new(), Vec::new());
         for (index, case) in batch {
             match sampler.resume(&case.state) {
                 Ok(slot) => {
@@ -93,6 +102,9 @@ fn sample(
                         words.extend(mask.iter().copied().chain(std::iter::repeat(0)).take(stride));
                         masked.push(slots.len());
                     }
+                    edits.extend(case.edits.iter().map(|&(id, delta)| Edit::new(slots.len(), id, delta)));
+                    redraws.push(case.redraws);
+                    raw_rows.extend_from_slice(&case.raw_row);
                     slots.push(slot);
                     indices.push(*index);
                     rows.extend_from_slice(&case.row);
@@ -100,20 +112,24 @@ fn sample(
                 Err(error) => outputs[*index].error = Some(LineError::refused(error)),
             }
         }
-        let ticket = sampler.submit(
-            Logits::from_bytes(&rows, shape.dtype, slots.len(), shape.width)?,
-            Step::new(&slots).with_masks(GrammarMasks::new(&words, stride).for_rows(&masked)),
-        )?;
+        let step = Step::new(&slots).with_masks(GrammarMasks::new(&words, stride).for_rows(&masked));
+        let step = step.with_edits(&edits).with_redraws(&redraws);
+        let logits = |bytes, dtype| Logits::from_bytes(bytes, dtype, slots.len(), shape.width);
+        let ticket = match shape.raw_dtype {
+            Some(raw) => {
+                sampler.submit_processed(logits(&raw_rows, raw)?, logits(&rows, shape.dtype)?, step)?
+            }
+            None => sampler.submit(logits(&rows, shape.dtype)?, step)?,
+        };
         for (outcome, index) in sampler.wait(ticket)?.zip(indices) {
-            outputs[index].fill(&outcome);
-            sampler.release(outcome.slot())?;
+            outputs[index].fill(&outcome, sampler.release(outcome.slot())?.params());
         }
     }
     Ok(())
 }
 
 impl OutputLine {
-    fn fill(&mut self, outcome: &Outcome) {
+    fn fill(&mut self, outcome: &Outcome, params: &SamplingParams) {
         self.nan_count = outcome.nan_count();
         match outcome.tokens() {
             Err(fault) => self.error = Some(fault.into()),
@@ -122,6 +138,10 @@ impl OutputLine {
                 self.token = Some(*token);
                 self.top_logprobs =
                     outcome.logprobs().first().map_or(Vec::new(), |logprobs| logprobs.top().to_vec());
+                let Some(details) = outcome.details().first() else { return };
+                (self.entropy, self.kept) = (details.entropy(), details.kept().map(<[_]>::to_vec));
+                self.token_logprobs =
+                    (!params.logprob_token_ids().is_empty()).then(|| details.token_logprobs().to_vec());
             }
         }
     }

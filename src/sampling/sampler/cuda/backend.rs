@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::unread::UnreadStep;
 use crate::backend::counters::Counted;
-use crate::backend::cuda::{CudaSampler, MAX_STEPS};
+use crate::backend::cuda::{CudaSampler, MAX_STEPS, fetch_row};
 use crate::base::{Error, Result, check_range};
 use crate::cuda::{Bound, Stream};
 use crate::logits::Logits;
@@ -107,11 +107,21 @@ impl StepBackend for CudaBackend {
         self.erase_step();
     }
 
-    fn launch(&mut self, step: &CurrentStep, _: &mut Slots, logits: Logits<'_>) -> Result<bool> {
+    fn launch(
+        &mut self,
+        step: &CurrentStep,
+        _: &mut Slots,
+        raw: Logits<'_>,
+        processed: Option<Logits<'_>>,
+    ) -> Result<bool> {
         let bound = self.cuda.stream().bind()?;
         let capturing = self.cuda.stream().is_capturing(&bound)?;
-        self.cuda.launch(&bound, if capturing { None } else { Some(step.prepared()?) }, logits)?;
+        self.cuda.launch(&bound, if capturing { None } else { Some(step.prepared()?) }, raw, processed)?;
         Ok(!capturing)
+    }
+
+    fn fetch_row(&self, logits: Logits<'_>, row: usize, out: &mut [f32]) -> Result<()> {
+        fetch_row(logits, row, out, self.cuda.stream())
     }
 
     fn collect(&mut self, step: &CurrentStep, slots: &mut Slots) -> Result<Arc<SharedResults>> {

@@ -7,7 +7,8 @@ mod unread;
 use std::any::Any;
 
 use super::Sampler;
-use super::step::{GrammarMasks, Step, Words};
+use super::masks::GrammarMasks;
+use super::step::{Edits, Step, Words};
 use crate::backend::Backend;
 use crate::backend::cuda::CudaSampler;
 use crate::base::{Error, Result, TokenId};
@@ -91,6 +92,23 @@ impl<'a> Step<'a> {
     #[must_use]
     pub fn with_device_drafts(mut self, drafts: &'a DeviceSlice<'_, TokenId>) -> Self {
         self.drafts = Words::Device(drafts.data(), drafts.len());
+        self
+    }
+
+    /// As [`with_edits`](Self::with_edits), for edits in device memory: edit `i` adds `deltas[i]` to `tokens[i]` of
+    /// `rows[i]`. They may be in any order. To pad a list, repeat any row and token with a delta of 0.
+    ///
+    /// The host cannot check them, so a bad one is the fault [`BadEdit`](crate::Fault::BadEdit). They are read by
+    /// one more kernel, which [`prepare`](Sampler::prepare) queues.
+    #[must_use]
+    pub fn with_device_edits(
+        mut self,
+        rows: &'a DeviceSlice<'_, u32>,
+        tokens: &'a DeviceSlice<'_, TokenId>,
+        deltas: &'a DeviceSlice<'_, f32>,
+    ) -> Self {
+        let lists = [rows.data(), tokens.data(), deltas.data()];
+        self.edits = Edits::Device(lists, lists.map(|list| list.len));
         self
     }
 }
