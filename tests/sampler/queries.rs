@@ -135,6 +135,24 @@ fn one_call_refuses_what_admission_would_and_leaves_no_slot_behind() {
 }
 
 #[test]
+fn ignored_ids_count_neither_in_the_history_nor_in_the_position() {
+    let row = Logits::new(&[1.0, 2.0, 3.0], 3).unwrap();
+    let params = SamplingParams::new().with_repetition_penalty(1.5).with_frequency_penalty(0.5);
+    let params = params.with_logprobs(3).with_logprobs_mode(logitguard::LogprobsMode::Processed);
+    let marked = [3, 0, u32::MAX, 1, 3, 2];
+    for mut sampler in samplers(SamplerConfig::new(3)) {
+        for (position, without) in [(0, 0), (1, 1), (2, 1), (3, 2), (6, 3), (10, 7)] {
+            let params = params.clone().with_seed(position as u64);
+            let expected = sampler.sample(row, Query::new(&params, &[0, 1, 2], without)).unwrap();
+            let query = Query::new(&params, &marked, position);
+            assert_eq!(invalid_field(sampler.sample(row, query)), "the history");
+            let outcome = sampler.sample(row, query.with_ignore_unknown_ids(true)).unwrap();
+            assert_eq!(Seen::from(&outcome), Seen::from(&expected));
+        }
+    }
+}
+
+#[test]
 fn the_entropy_is_that_of_the_raw_row_whatever_the_request_does_to_it() {
     const WIDTH: usize = 20_000;
     let params = SamplingParams::new().with_top_k(3).with_temperature(0.5).with_logit_bias([(0, 20.0)]);

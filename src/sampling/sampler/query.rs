@@ -1,5 +1,6 @@
 //! One call that samples one row, for engines that keep the history themselves.
 
+use std::borrow::Cow;
 use std::cell::Cell;
 
 use super::step::Phase;
@@ -23,6 +24,7 @@ pub struct Query<'a> {
     mask: Option<&'a [u32]>,
     edits: &'a [Edit],
     processed: Option<Logits<'a>>,
+    ignore_unknown_ids: bool,
 }
 
 impl<'a> Query<'a> {
@@ -42,6 +44,7 @@ impl<'a> Query<'a> {
             mask: None,
             edits: &[],
             processed: None,
+            ignore_unknown_ids: false,
         }
     }
 
@@ -74,6 +77,27 @@ impl<'a> Query<'a> {
     pub fn with_processed(self, processed: Logits<'a>) -> Self {
         Self { processed: Some(processed), ..self }
     }
+
+    /// Skips ids in the history that lie past the vocabulary, which are otherwise refused. Some models mark an
+    /// image with an id that has no logit.
+    ///
+    /// The outcome is that of a history without them, and of a position that does not count them. The whole
+    /// history is searched, and copied if it holds one.
+    #[must_use]
+    pub fn with_ignore_unknown_ids(self, ignore_unknown_ids: bool) -> Self {
+        Self { ignore_unknown_ids, ..self }
+    }
+
+    /// The history and the position, less any ids that are to be skipped.
+    fn known_history(&self, vocab_size: usize) -> (Cow<'a, [TokenId]>, usize) {
+        let unknown = |id: TokenId| id >= vocab_size as u32;
+        // Unlike `any`, a fold runs on vectors.
+        if !self.ignore_unknown_ids || !self.history.iter().fold(false, |found, &id| found | unknown(id)) {
+            return (self.history.into(), self.position);
+        }
+        let in_output = self.history.iter().rev().take(self.position).filter(|&&id| unknown(id)).count();
+        (self.history.iter().copied().filter(|&id| !unknown(id)).collect(), self.position - in_output)
+    }
 }
 
 impl Sampler {
@@ -92,7 +116,8 @@ impl Sampler {
         }
         // A capture would keep the slot from being freed.
         self.backend.check_uncaptured()?;
-        let mut request = Request::for_one_token(query.params, query.history, query.position, &self.config)?;
+        let (history, position) = query.known_history(self.config.vocab_size());
+        let mut request = Request::for_one_token(query.params, &history, position, &self.config)?;
         request.state.child_index = query.child_index;
         let (slots, redraws) = ([self.slots.insert(request)], [query.redraws]);
         let step = Step::new(&slots).with_edits(query.edits).with_redraws(&redraws);
