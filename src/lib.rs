@@ -45,11 +45,13 @@ pub mod cuda;
 mod generating;
 mod logits;
 #[cfg(feature = "models")]
+#[clippy::msrv = "1.95"]
 pub mod models;
 mod rules;
 mod running;
 mod sampling;
 #[cfg(feature = "serve")]
+#[clippy::msrv = "1.95"]
 pub mod serve;
 #[cfg(feature = "wire")]
 pub mod wire;

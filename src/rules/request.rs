@@ -33,7 +33,7 @@ impl Request {
         config.check_prompt(state.prompt())?;
         check_ids("output", state.output(), config.vocab_size())?;
         if state.tokens.len() > config.max_seq_len() {
-            let expected = format_args!("at most max_seq_len ({})", config.max_seq_len());
+            let expected = format!("at most max_seq_len ({})", config.max_seq_len());
             return Err(Error::invalid("history", format_args!("{} tokens", state.tokens.len()), expected));
         }
         let room = state.room(config);

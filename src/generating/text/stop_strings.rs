@@ -54,7 +54,7 @@ impl StopStrings {
             let stop = stop.as_ref().as_bytes();
             if !(1..=MAX_STOP_BYTES).contains(&stop.len()) {
                 let expected = format_args!("from 1 to {MAX_STOP_BYTES} bytes in each");
-                let found = format_args!("a string of {} bytes", stop.len());
+                let found = format!("a string of {} bytes", stop.len());
                 return Err(Error::invalid("stop", found, expected));
             }
             patterns.push(stop.into());

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use candle_core::{Device, Storage, StorageRef, cuda};
+use candle_core::{Device, Storage, cuda};
 use cudarc::driver::CudaSlice;
 
-use super::OUTSIDE_STORAGE;
+use super::{OUTSIDE_STORAGE, StorageRef};
 use crate::base::{Error, Result};
 use crate::cuda::{DeviceData, DeviceSlice, Stream};
 

@@ -32,8 +32,9 @@
 mod cuda;
 mod rows;
 
-use candle_core::{CpuStorage, DType, Device, Storage, StorageRef, Tensor};
-use parking_lot::MappedRwLockReadGuard;
+use std::ops::{Deref, Range};
+
+use candle_core::{CpuStorage, DType, Device, Storage, Tensor};
 
 use crate::base::{Error, Result};
 use crate::logits::{Data, Dtype, Logits};
@@ -49,10 +50,35 @@ pub struct TensorLogits<'a> {
     shape: Logits<'static>,
 }
 
+/// A storage under its read lock. The guard is std's in candle 0.11.0 and parking_lot's in 0.11.1, so its type
+/// cannot be named.
+type StorageRef<'a> = Box<dyn Deref<Target = Storage> + Sync + 'a>;
+
 enum Memory<'a> {
-    Host(MappedRwLockReadGuard<'a, [u8]>),
+    Host(StorageRef<'a>, Range<usize>),
     #[cfg(feature = "candle-0-11-cuda")]
     Device(cuda::Locked<'a>),
+}
+
+impl Memory<'_> {
+    fn data(&self) -> Data<'_> {
+        match self {
+            Self::Host(storage, elements) => {
+                Data::Host(host_bytes(storage, elements.clone()).expect("checked under this lock"))
+            }
+            #[cfg(feature = "candle-0-11-cuda")]
+            Self::Device(locked) => Data::Device(locked.data),
+        }
+    }
+}
+
+fn host_bytes(storage: &Storage, elements: Range<usize>) -> Option<&[u8]> {
+    match storage {
+        Storage::Cpu(CpuStorage::F32(values)) => values.get(elements).map(bytemuck::cast_slice),
+        Storage::Cpu(CpuStorage::F16(values)) => values.get(elements).map(bytemuck::cast_slice),
+        Storage::Cpu(CpuStorage::BF16(values)) => values.get(elements).map(bytemuck::cast_slice),
+        _ => None,
+    }
 }
 
 impl<'a> TensorLogits<'a> {
@@ -72,6 +98,7 @@ impl<'a> TensorLogits<'a> {
             other => return Err(Error::invalid("tensor type", other.as_str(), "f32, f16 or bf16")),
         };
         let (storage, layout) = tensor.storage_and_layout();
+        let storage: StorageRef<'a> = Box::new(storage);
         let Rows { count, stride, elements } = Rows::of(layout)?;
         let shape = Logits::strided(Data::Host(&[]), elements.len(), dtype, count, stride)?;
 
@@ -79,22 +106,13 @@ impl<'a> TensorLogits<'a> {
         if tensor.device().is_cuda() {
             return Ok(Self { memory: Memory::Device(cuda::Locked::new(storage, elements)?), shape });
         }
-        let bytes = StorageRef::try_map(storage, |storage| match storage {
-            Storage::Cpu(CpuStorage::F32(values)) => values.get(elements).map(bytemuck::cast_slice),
-            Storage::Cpu(CpuStorage::F16(values)) => values.get(elements).map(bytemuck::cast_slice),
-            Storage::Cpu(CpuStorage::BF16(values)) => values.get(elements).map(bytemuck::cast_slice),
-            _ => None,
-        });
-        Ok(Self { memory: Memory::Host(bytes.map_err(|_| OUTSIDE_STORAGE)?), shape })
+        host_bytes(&storage, elements.clone()).ok_or(OUTSIDE_STORAGE)?;
+        Ok(Self { memory: Memory::Host(storage, elements), shape })
     }
 
     /// The rows, for a sampler or a top-k.
     pub fn logits(&self) -> Logits<'_> {
-        self.shape.over(match &self.memory {
-            Memory::Host(bytes) => Data::Host(bytes),
-            #[cfg(feature = "candle-0-11-cuda")]
-            Memory::Device(locked) => Data::Device(locked.data),
-        })
+        self.shape.over(self.memory.data())
     }
 
     /// The rows of a CUDA tensor whose storage nothing else can write.
@@ -102,7 +120,7 @@ impl<'a> TensorLogits<'a> {
     pub(crate) fn into_unlocked(self) -> Result<Logits<'a>> {
         match &self.memory {
             Memory::Device(locked) => Ok(self.shape.over(Data::Device(locked.data))),
-            Memory::Host(_) => Err(Error::Usage("a tensor in host memory can be read only under its lock")),
+            Memory::Host(..) => Err(Error::Usage("a tensor in host memory can be read only under its lock")),
         }
     }
 }

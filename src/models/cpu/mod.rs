@@ -15,7 +15,9 @@ mod rowwise;
 mod tile;
 mod weight;
 
-use candle_core::{Layout, Result, Storage, StorageRef, Tensor, bail};
+use std::ops::Deref;
+
+use candle_core::{Layout, Result, Storage, Tensor, bail};
 use fearless_simd::Level;
 
 use activation::{Activation, Spares};
@@ -47,15 +49,17 @@ impl Cpu {
     }
 }
 
-/// Read access to a tensor's memory.
-struct Host<'a>(StorageRef<'a>, &'a Layout);
+/// Read access to a tensor's memory. The type of the lock's guard differs between candle 0.11.0 and 0.11.1.
+struct Host<'a, Guard>(Guard, &'a Layout);
 
-impl<'a> Host<'a> {
-    fn of(tensor: &'a Tensor) -> Self {
+impl<'a> Host<'a, ()> {
+    fn of(tensor: &'a Tensor) -> Host<'a, impl Deref<Target = Storage>> {
         let (storage, layout) = tensor.storage_and_layout();
-        Self(storage, layout)
+        Host(storage, layout)
     }
+}
 
+impl<Guard: Deref<Target = Storage>> Host<'_, Guard> {
     fn values(&self) -> Result<&[f32]> {
         match (&*self.0, self.1.contiguous_offsets()) {
             (Storage::Cpu(storage), Some((start, end))) => Ok(&storage.as_slice()?[start..end]),

@@ -86,7 +86,7 @@ pub(crate) fn eos_token_ids(field: &Value) -> Result<Vec<TokenId>> {
         id => std::slice::from_ref(id),
     };
     if ids.len() > MAX_STOP_IDS {
-        let (got, expected) = (format_args!("{} ids", ids.len()), format_args!("at most {MAX_STOP_IDS}"));
+        let (got, expected) = (format!("{} ids", ids.len()), format_args!("at most {MAX_STOP_IDS}"));
         return Err(Error::invalid("eos_token_id", got, expected));
     }
     let ids = ids.iter().map(|id| id.as_u64()?.try_into().ok()).collect::<Option<_>>();

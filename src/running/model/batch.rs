@@ -80,7 +80,7 @@ impl Batch {
         logit_rows: usize,
     ) -> Result<()> {
         if token_ids.len() < logit_rows.max(1) {
-            let expected = format_args!("at least {}", logit_rows.max(1));
+            let expected = format!("at least {}", logit_rows.max(1));
             return Err(Error::shape("the tokens of a sequence", token_ids.len(), expected));
         }
         crate::base::check_range("start position", start, 0..=crate::base::limits::MAX_SEQ_LEN)?;

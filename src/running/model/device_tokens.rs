@@ -42,7 +42,7 @@ impl Batch {
     /// of another stream, during a capture, or after the forward pass; [`Error::Device`].
     pub fn fill_device_tokens(&self, ids: &mut DeviceSliceMut<'_, TokenId>) -> Result<()> {
         if ids.len() < self.token_ids().len() {
-            let expected = format_args!("at least the batch's {}", self.token_ids().len());
+            let expected = format!("at least the batch's {}", self.token_ids().len());
             return Err(Error::shape("token ids in device memory", ids.len(), expected));
         }
         self.loan.as_ref().map_or(Ok(()), |loan| loan.copy(&self.placeholders, ids))

@@ -102,8 +102,7 @@ impl StepInputs {
     ) -> Result<Option<usize>> {
         let (history, end) = (state.tokens(), chunk.positions.end);
         let Some(tokens @ [_, ..]) = history.get(chunk.positions.clone()) else {
-            let expected =
-                format_args!("a non-empty range within the {} tokens of the history", history.len());
+            let expected = format!("a non-empty range within the {} tokens of the history", history.len());
             return Err(Error::invalid("positions", format_args!("{:?}", chunk.positions), expected));
         };
         let samples = end == history.len();

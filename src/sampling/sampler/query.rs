@@ -110,6 +110,7 @@ impl Sampler {
     /// # Errors
     /// As [`admit`](Self::admit), [`submit`](Self::submit) and [`wait`](Self::wait); [`Error::Usage`] while
     /// another step is being submitted.
+    #[expect(clippy::missing_panics_doc, reason = "a step has an outcome for each slot")]
     pub fn sample(&mut self, row: Logits<'_>, query: Query<'_>) -> Result<Outcome> {
         if self.step.phase != Phase::Idle {
             return Err(Error::Usage("a step has been prepared: collect that step first"));
