@@ -48,8 +48,9 @@ impl Outbox {
     }
 
     pub fn send(&self, delta: Delta) -> Result<(), Failure> {
-        match self.deltas.as_ref().map(|deltas| deltas.try_send(delta)) {
-            Some(Err(mpsc::error::TrySendError::Full(_))) => {
+        let Some(deltas) = &self.deltas else { return Ok(()) };
+        match deltas.try_send(delta) {
+            Err(mpsc::error::TrySendError::Full(_)) => {
                 Err(Failure::new(408, "slow_reader", format_args!("the client fell {BACKLOG} events behind")))
             }
             _ => Ok(()),

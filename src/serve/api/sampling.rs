@@ -97,7 +97,7 @@ impl Sampling {
             ("return_kept", "return_kept", self.params.return_kept()),
         ];
         match asked.into_iter().find(|&(.., is_asked)| is_asked) {
-            Some((name, what, _)) => Err(unsupported(name, &format!("{what} on this route"))),
+            Some((name, what, _)) => Err(unsupported(name, format_args!("{what} on this route"))),
             None => Ok(self),
         }
     }
