@@ -132,6 +132,42 @@ fn ways_in(bench: &mut Comparison, rows: &[Vec<f32>]) {
     }
 }
 
+fn filters(bench: &mut Comparison, rows: &[Vec<f32>]) {
+    type Setter = fn(SamplingParams) -> SamplingParams;
+    let filters: [(&str, Setter); 3] = [
+        ("top_n_sigma", |it| it.with_top_n_sigma(1.0)),
+        ("typical_p", |it| it.with_typical_p(0.9)),
+        ("xtc", |it| it.with_xtc_probability(1.0)),
+    ];
+    for (name, set) in filters {
+        against_read(bench, &format!("filters/{name}/alone"), rows, set(SamplingParams::new()));
+        bench.run(&format!("filters/{name}/added"), plain(rows, set(top_k())), "top_k", plain(rows, top_k()));
+    }
+
+    let after = |params: &SamplingParams, history: &[u32]| {
+        let state = RequestState::new(params.clone().with_seed(1), history);
+        // Rolling back at every step keeps the history's end as it is.
+        let mut sampler = Sampler::cpu(SamplerConfig::new(WIDTH)).unwrap();
+        let slots = [sampler.resume(&state).unwrap()];
+        move |row: usize| {
+            let ticket = sampler.submit(Logits::new(&rows[row], WIDTH).unwrap(), &slots).unwrap();
+            assert_eq!(black_box(sampler.wait(ticket).unwrap().next().unwrap()).tokens().unwrap().len(), 1);
+            sampler.truncate(slots[0], 0).unwrap();
+        }
+    };
+    let mut rng = Rng(3);
+    let text = Vec::from_iter((0..1 << 17).map(|_| (WIDTH as f32).powf(rng.unit()) as u32 - 1));
+    let (dry, same) = (top_k().with_dry_multiplier(0.8), vec![5; 1 << 17]);
+    bench.run("repeats/dry/64", after(&dry, &text), "top_k", after(&top_k(), &text));
+    for (name, params) in
+        [("dry", dry.with_dry_penalty_last_n(-1)), ("ngrams", top_k().with_no_repeat_ngram_size(4))]
+    {
+        bench.run(&format!("repeats/{name}/text"), after(&params, &text), "top_k", after(&top_k(), &text));
+        let tenth = after(&params, &same[..13_107]);
+        bench.run(&format!("repeats/{name}/one_token"), after(&params, &same), "a tenth as long", tenth);
+    }
+}
+
 fn hard_rows(bench: &mut Comparison, real: &[Vec<f32>]) {
     against_read(bench, "hard/real/hot", real, SamplingParams::new().with_temperature(2.0).with_top_p(0.99));
     for kind in [
@@ -173,6 +209,7 @@ fn main() {
     dtypes(&mut bench, &rows, f16::from_f32);
     options(&mut bench, &rows);
     ways_in(&mut bench, &rows);
+    filters(&mut bench, &rows);
     hard_rows(&mut bench, &rows);
     stop_rules(&mut bench, &rows);
     bench.print();

@@ -10,7 +10,7 @@ namespace logitguard {
 // The weight of a row's best token.
 constexpr uint64_t kUnit = uint64_t(1) << 40;
 constexpr float kLowestFloat = -0x1.fffffep127f;
-constexpr float kLog2E = 0x1.715476p0f;
+constexpr float kLog2E = 0x1.715476p0f, kLn2 = 0x1.62e430p-1f;
 
 DEVICE float saturate(float x) { return fminf(fmaxf(x, kLowestFloat), -kLowestFloat); }
 
@@ -27,7 +27,7 @@ DEVICE float natural_log(float x) {
   series = __fmaf_rn(series, square, 2.0f / 5.0f);
   series = __fmaf_rn(series, square, 2.0f / 3.0f);
   series = __fmaf_rn(series, square, 2.0f);
-  return __fmaf_rn(__int2float_rn(exponent), 0x1.62e430p-1f, __fmul_rn(s, series));
+  return __fmaf_rn(__int2float_rn(exponent), kLn2, __fmul_rn(s, series));
 }
 
 DEVICE float log_of_total(uint64_t total) { return natural_log(__fmul_rn(__ull2float_rn(total), 0x1p-40f)); }
@@ -79,10 +79,20 @@ struct Softmax {
 
   DEVICE uint64_t weight(float value) const { return weight_at(distance(value)).value(); }
 
-  // The weight times the distance. A weight has no more digits than a float, so the first conversion is
-  // exact.
+  // The weight times the halvings below the maximum. A weight has no more digits than a float, so the first
+  // conversion is exact.
   DEVICE uint64_t moment(float value) const {
-    return __float2ull_rn(__fmul_rn(__ull2float_rn(weight(value)), -distance(value)));
+    return __float2ull_rn(__fmul_rn(__ull2float_rn(weight(value)), -__fmul_rn(distance(value), scale)));
+  }
+
+  // No value under this level has any weight. It is one level down, to allow for rounding.
+  DEVICE uint32_t lowest_level() const { return level_of(__fadd_rn(max, reach)) - 1; }
+
+  // No value under this level weighs `weight` or more.
+  DEVICE uint32_t lighter_than(uint64_t weight) const {
+    if (weight == 0) return kLowestFiniteLevel;
+    const uint32_t bits = min(63 - __clzll(weight), 40);
+    return level_of(__fsub_rn(max, __fdiv_rn(__uint2float_rn(kOctavesInReach - bits), scale))) - 1;
   }
 
   DEVICE float logprob(float value, uint64_t total) const {
@@ -91,8 +101,35 @@ struct Softmax {
 };
 
 DEVICE float entropy_of(uint64_t total, uint64_t moment) {
-  return __fadd_rn(log_of_total(total), __fdiv_rn(__ull2float_rn(moment), __ull2float_rn(total)));
+  return __fadd_rn(log_of_total(total),
+                   __fmul_rn(__fdiv_rn(__ull2float_rn(moment), __ull2float_rn(total)), kLn2));
 }
+
+// The sums behind a standard deviation. The sum of the squares is `high * 2^32 + low`.
+struct Spread {
+  static constexpr float kFurthest = 1e4f, kSteps = 1 << 17;
+  uint64_t count, sum, low, high;
+
+  // For a value that is at most `max` or is absent.
+  DEVICE void add(float max, float value) {
+    const float distance = __fsub_rn(max, value);
+    const uint64_t steps = __float2uint_rz(distance <= kFurthest ? __fmul_rn(distance, kSteps) : 0.0f);
+    count += distance <= kFurthest;
+    sum += steps;
+    low += uint32_t(steps * steps);
+    high += steps * steps >> 32;
+  }
+
+  DEVICE float deviation() const {
+    // The count times the squares, less the square of the sum, in two words. No count exceeds 2^20.
+    const uint64_t upper = high + (low >> 32), from_upper = count * upper << 32;
+    const uint64_t product = from_upper + count * uint32_t(low), square = sum * sum;
+    const uint64_t top =
+        __umul64hi(count << 32, upper) + (product < from_upper) - __umul64hi(sum, sum) - (product < square);
+    const float scaled = __fmaf_rn(__ull2float_rn(top), 0x1p64f, __ull2float_rn(product - square));
+    return __fdiv_rn(__fsqrt_rn(scaled), __fmul_rn(__ull2float_rn(count), kSteps));
+  }
+};
 
 // The least weight that is at least a 64-bit `share` of `total`, and at least 1.
 DEVICE uint64_t share_of(uint64_t share, uint64_t total) {
@@ -100,9 +137,10 @@ DEVICE uint64_t share_of(uint64_t share, uint64_t total) {
   return need > 0 ? need : 1;
 }
 
-// Philox4x32-10.
-DEVICE uint64_t random_word(uint64_t seed, uint32_t position, uint32_t redraws, uint32_t child_index) {
-  uint32_t a = position, b = redraws, c = child_index, d = 0;
+// Philox4x32-10. The `stream` is 0 for a draw, and 1 for XTC's coin.
+DEVICE uint64_t random_word(uint64_t seed, uint32_t position, uint32_t redraws, uint32_t child_index,
+                            uint32_t stream = 0) {
+  uint32_t a = position, b = redraws, c = child_index, d = stream;
   uint32_t key_low = uint32_t(seed), key_high = uint32_t(seed >> 32);
 #pragma unroll 2
   for (uint32_t round = 0; round < 10; round++) {

@@ -69,8 +69,18 @@ cudaError_t load_kernel(void (*kernel)(Args), uint32_t threads, uint32_t multipr
   return error;
 }
 
-DEVICE uint32_t lane_index() { return threadIdx.x % kWarp; }
-DEVICE uint32_t warp_index() { return threadIdx.x / kWarp; }
+// threadIdx.x, read anew each time. Otherwise the compiler keeps all that follows from it in registers for a
+// whole kernel, and spills them around calls.
+DEVICE uint32_t fresh_thread_index() {
+  uint32_t index = threadIdx.x;
+#ifdef __CUDACC__
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+#endif
+  return index;
+}
+
+DEVICE uint32_t lane_index() { return fresh_thread_index() % kWarp; }
+DEVICE uint32_t warp_index() { return fresh_thread_index() / kWarp; }
 
 // Calls `visit` with the index of each bit that is set.
 template <class Visit>
@@ -163,6 +173,15 @@ DEVICE uint64_t warp_sum(uint64_t value) {
 
 DEVICE uint64_t block_sum(Partials& partials, uint64_t value) {
   return warp_sum(exchange(partials, warp_sum(value)));
+}
+
+DEVICE uint64_t warp_max(uint64_t value) {
+  const uint32_t high = __reduce_max_sync(kAllLanes, uint32_t(value >> 32));
+  return uint64_t(high) << 32 | __reduce_max_sync(kAllLanes, value >> 32 == high ? uint32_t(value) : 0);
+}
+
+DEVICE uint64_t block_max_wide(Partials& partials, uint64_t value) {
+  return warp_max(exchange(partials, warp_max(value)));
 }
 
 // The sum of the values of all earlier threads, and of all threads.

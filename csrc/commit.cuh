@@ -7,7 +7,7 @@
 #include "counters.cuh"
 #include "penalties.cuh"
 #include "step.cuh"
-#include "stop.cuh"
+#include "thinking.cuh"
 
 namespace logitguard {
 
@@ -83,8 +83,12 @@ DEVICE void commit(Partials& partials, const SampleJob& job, const Request& requ
     if (threadIdx.x == 0) history[length] = row.token;
     length++;
     __syncthreads();
-    if (request.counts_output) touched = count_token(request, touched, row.token);
-    stop = match_stop(partials, request, length, row.token);
+    if (request.counts_output)
+      touched =
+          count_token(request, touched, row.token, leaving(request, {history, nullptr, length}, length));
+    const bool loops_stop =
+        __builtin_expect(request.thinking.count == 0, true) || follow_thinking(request, length);
+    stop = match_stop(partials, request, length, row.token, loops_stop);
     if (row.token != row.draft) break;
   }
 

@@ -22,12 +22,12 @@ OUT_OF_LINE uint64_t moment_of(Block& block, Groups groups, float max) {
   return block_sum(block.partials, sum);
 }
 
-// Writes a logprob for each of the request's `logprob_ids`, or NaN if it lies below the cut.
+// Writes a logprob for each of the request's `logprob_ids`, or NaN unless it lies from `cut` to `high`.
 //
 // It only opens the view. That passes on the values that a rule has changed, and shows which of the others
 // stand as they came.
 template <class Block>
-OUT_OF_LINE void write_token_logprobs(Block& block, const Softmax softmax, Key cut, uint64_t total,
+OUT_OF_LINE void write_token_logprobs(Block& block, const Softmax softmax, Key cut, Key high, uint64_t total,
                                       float* logprobs) {
   const Request& request = block.view.request;
   const logitguard_asked* asked = request.items<logitguard_asked>(request.logprob_ids);
@@ -36,8 +36,7 @@ OUT_OF_LINE void write_token_logprobs(Block& block, const Softmax softmax, Key c
   const auto shown = block.view.shown(block.split.bits);
   const auto write = [&](uint32_t place, uint32_t position, float value) {
     const Key key = block.keys()(position, value);
-    if (value < plus_inf() && key >= cut)
-      in_device_memory(logprobs)[place] = softmax.logprob(key_value(key), total);
+    if (key >= cut && key <= high) in_device_memory(logprobs)[place] = softmax.logprob(key_value(key), total);
   };
   // for_windows has a barrier before anything is written again.
 #pragma unroll 1
@@ -58,6 +57,21 @@ OUT_OF_LINE void write_token_logprobs(Block& block, const Softmax softmax, Key c
         write(asked[i].place, position, row.at_position(position));
     }
   });
+}
+
+// Writes the processed logprobs of a forced `token`, which was all that could be drawn. It has no barrier.
+DEVICE void write_certain(const Request& request, uint32_t token, logitguard_row_result* result,
+                          float* logprobs) {
+  if (threadIdx.x == 0 && request.logprobs != kNone) {
+    result->logprob = 0.0f, result->rank = 1, result->top_count = min(request.logprobs, 1u);
+    uint32_t* pairs = reinterpret_cast<uint32_t*>(result + 1);
+    if (request.logprobs > 0) pairs[0] = token, pairs[1] = __float_as_uint(0.0f);
+  }
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; i < request.logprob_ids.count; i += kStepThreads) {
+    const logitguard_asked asked = request.items<logitguard_asked>(request.logprob_ids)[i];
+    logprobs[asked.place] = asked.token == token ? 0.0f : absent();
+  }
 }
 
 // Writes the ids from `cut` up in ascending order, as far as there is room, and returns how many there are.

@@ -74,31 +74,36 @@ DEVICE typename Block::Own weigh_strips(Block& block, const Softmax& softmax, Fo
 template <class Block>
 DEVICE Strips<Block> cut_to_many(Block& block, const Top top, const Softmax softmax, uint32_t floor) {
   const Request& request = block.view.request;
-  Kept kept = best(block, top, request.top_k, floor);
+  Kept kept = best(block, top, request.filter.top_k, floor);
 #pragma unroll 1
-  for (bool to_cut = request.has_top_p; kept.cut != kNoKey; to_cut = false) {
+  for (bool to_cut = request.filter.has_top_p; kept.cut != kNoKey; to_cut = false) {
     const auto strips = weigh_strips(block, softmax, [&](auto take) {
       if (kept.listed != kNotListed) return for_listed(block, kept.listed, kept.cut, top.last_key(), take);
       for_keys(block, block.view.row.groups(), kept.cut, top.last_key(), take);
     });
     if (!to_cut) return {kept.cut, strips};
     const Band band = {kept.cut, top.last_key(), kept.listed,
-                       share_of(request.share, block_sum(block.partials, strips.sum()))};
+                       share_of(request.filter.share, block_sum(block.partials, strips.sum()))};
     kept.cut = kept.listed == kNotListed ? search(block, band, Weighs{softmax})
                                          : select_in_list(block, band, Weighs{softmax});
   }
   return {};
 }
 
-// Draws one of the `kept`.
+// Draws one of the `kept`. The `clearance` is how far the point lies from the nearer end of its share.
 template <class Block>
-DEVICE Draw draw_from_strips(Block& block, const Top& top, const Softmax& softmax,
-                             const Strips<Block>& kept) {
+DEVICE Draw draw_from_strips(Block& block, const Top& top, const Softmax& softmax, const Strips<Block>& kept,
+                             uint64_t* clearance = nullptr) {
   const Prefix prefix = block_prefix(block.partials, kept.weights.sum());
   const Crossing strip = find_crossing(block.partials, kept.weights, prefix.before,
                                        draw_point(block.view.request, prefix.total) + 1);
   if (strip.need == 0) return {};
-  return {walk(block, softmax, strip, kept.cut, top.last_key()).key, kept.cut, prefix.total, 0};
+  const Reached drawn = walk(block, softmax, strip, kept.cut, top.last_key());
+  if (clearance) {
+    const uint64_t after = drawn.sum - strip.need, before = Weighs{softmax}(drawn.key) - after - 1;
+    *clearance = before < after ? before : after;
+  }
+  return {drawn.key, kept.cut, prefix.total, 0};
 }
 
 }  // namespace logitguard

@@ -22,13 +22,12 @@ DEVICE uint32_t first_from(const Entry* entries, uint32_t count, uint32_t token)
   return low;
 }
 
-// The finite `logit` of `token` after the row's edits: finite, or -inf if one bans it.
-DEVICE float edit(const Request& request, uint32_t token, float logit) {
-  if (request.edit_count == 0) return logit;
-  const logitguard_edit* edits = in_device_memory(request.edits);
+// The `logit` of `token` after a `list` of edits: finite, or -inf if it was or one bans it.
+DEVICE float edit(const Edits& list, uint32_t token, float logit) {
+  if (list.count == 0 || logit == minus_inf()) return logit;
+  const logitguard_edit* edits = in_device_memory(list.first);
 #pragma unroll 1
-  for (uint32_t i = first_from(edits, request.edit_count, token);
-       i < request.edit_count && edits[i].token == token; i++) {
+  for (uint32_t i = first_from(edits, list.count, token); i < list.count && edits[i].token == token; i++) {
     if (edits[i].delta == minus_inf()) return minus_inf();
     logit = saturate(__fadd_rn(logit, edits[i].delta));
   }

@@ -115,13 +115,26 @@ typedef struct {
 #define LOGITGUARD_ROW_PLAIN 1
 #define LOGITGUARD_ROW_BAD_EDIT 2
 
+// The filters that a chain's link can be.
+#define LOGITGUARD_RULE_MIN_P 0
+#define LOGITGUARD_RULE_TOP_K 1
+#define LOGITGUARD_RULE_TOP_N_SIGMA 2
+#define LOGITGUARD_RULE_TOP_P 3
+#define LOGITGUARD_RULE_TYPICAL 4
+#define LOGITGUARD_RULE_XTC 5
+
+// The most pattern sizes of a loop, and the most tokens in the forced end of a thinking block.
+#define LOGITGUARD_MAX_PATTERN 1024
+#define LOGITGUARD_MAX_FORCED 256
+
 // A token that a bias or a penalty touches.
 typedef struct {
   uint32_t id;
-  // Copies in the output.
+  // Copies in the output, within the penalties' window.
   uint32_t count;
   float bias;
-  uint32_t in_prompt;
+  // It counts as in the prompt while that window begins before this position.
+  uint32_t in_prompt_until;
 } logitguard_touched;
 
 // An array that begins `at` 32-bit words after the start of its request.
@@ -145,13 +158,71 @@ typedef struct {
   float delta;
 } logitguard_edit;
 
+// One filter of a chain.
+typedef struct {
+  // top_k, or the filter's share as a 64-bit fraction.
+  uint64_t amount;
+  // XTC acts if its coin is below this.
+  uint64_t chance;
+  // Of the temperature that it sees.
+  float scale, reach;
+  // top_n_sigma, or min_p's offset.
+  float number;
+  uint32_t rule;
+} logitguard_link;
+
+// The temperature and the filters.
+typedef struct {
+  // top_p as a 64-bit fraction.
+  uint64_t share;
+  // logitguard_link. They stand in for min_p. If top_k and top_p follow them, each link only sets a least
+  // logit.
+  logitguard_list chain;
+  float temperature, scale, reach, min_p_offset;
+  // 0 is off, and 1 is greedy.
+  uint32_t top_k;
+  uint32_t has_top_p;
+  // Whether the first filter, or else the draw, needs sums over the whole row.
+  uint32_t needs_sums;
+  uint32_t unused;
+} logitguard_filter;
+
+// What a request with a thinking parameter has. Kernels change the last two.
+typedef struct {
+  // It replaces the request's inside a block.
+  logitguard_filter filter;
+  // Ids.
+  logitguard_list start, end, forced_end;
+  // LOGITGUARD_NONE for no budget.
+  uint32_t budget, ends_loops;
+  // Where the open block's first token is, or LOGITGUARD_NONE; and where its last loop ended, or 0.
+  uint32_t block_start, loop_end;
+} logitguard_thinking;
+
+// What a request with DRY or n-grams has. logitguard_find_repeats changes `matches` and the last two. One
+// more word follows it, in which that kernel counts the request's finished rows, and which it leaves at 0.
+typedef struct {
+  // In the word lists: the breakers of one token as a bit set, and the others as logitguard_word, sorted as
+  // read backwards. None of those ends in another.
+  logitguard_list single_breakers, longer_breakers;
+  // For each distance from 1 up, how many of the last tokens equal the token that many places before. Its
+  // count is the greatest distance that matters.
+  logitguard_list matches;
+  float multiplier, base;
+  // A window or a size of 0 is off.
+  uint32_t allowed_length, dry_window, ngram_size;
+  // The length of the history that `matches` and `break_end` are of.
+  uint32_t counted;
+  // Where the last breaker ends.
+  uint32_t break_end;
+} logitguard_repeats;
+
 // The head of a request's allocation. Kernels change `end`, `last_step`, `loop_matches`, and the lists
 // `history` and `touched`, behind which the host has left room.
 typedef struct {
   uint64_t seed;
-  // top_p as a 64-bit fraction.
-  uint64_t share;
-  // The address that `bad_words`, `stop_words` and their tokens count from. Requests may share that memory.
+  logitguard_filter filter;
+  // The address that words, their tokens and breakers count from. Requests may share that memory.
   uint64_t word_lists;
   // Ids: the prompt, then the output.
   logitguard_list history;
@@ -169,11 +240,14 @@ typedef struct {
   logitguard_list loop_matches;
   // logitguard_asked, in the order of their tokens.
   logitguard_list logprob_ids;
-  float temperature, scale, reach, min_p_offset;
+  // At most one logitguard_thinking, and one logitguard_repeats.
+  logitguard_list thinking, repeat_rules;
   float repetition, frequency, presence;
-  // 0 is off, and 1 is greedy.
-  uint32_t top_k, has_top_p;
   uint32_t counts_output;
+  // The last tokens that the penalties count, or LOGITGUARD_NONE for all.
+  uint32_t window;
+  // Whether either filter needs sums.
+  uint32_t weighs_view;
   uint32_t logprobs, raw_logprobs, entropy;
   // Whether those need the weight of the row as it came.
   uint32_t weighs_raw;
@@ -193,15 +267,15 @@ typedef struct {
 } logitguard_request;
 
 // Everything that differs from step to step lies in device memory, so one graph serves all steps on
-// one matrix of logits. A logitguard_step_row for each row follows this, in the same upload.
+// one matrix of logits. In the same upload follow a logitguard_step_row for each row, any extras, and the
+// drafts.
 typedef struct {
   // The addresses of 32-bit words.
-  uint64_t masks, drafts, results;
-  // The address of logitguard_edit.
-  uint64_t edits;
+  uint64_t masks, results;
+  // The addresses of logitguard_edit: the caller's, and those of DRY and n-grams.
+  uint64_t edits, repeats;
   // Room for LOGITGUARD_INCIDENTS faulted rows, or 0. Each is its logitguard_row_extras, its mask's index,
-  // the raw and the
-  // processed row as f32, and its mask's words.
+  // the raw and the processed row as f32, and its mask's words.
   uint64_t incidents;
   uint32_t mask_stride;
   // The kernels do nothing unless the logits have this many.
@@ -234,6 +308,8 @@ typedef struct {
 typedef struct {
   // Which of the step's edits the row has, counted in edits. They are in the order of their tokens.
   logitguard_list edits;
+  // The same of the step's repeats. The host says where they begin, and leaves room.
+  logitguard_list repeats;
   uint32_t redraws, flags;
 } logitguard_row_extras;
 
@@ -288,6 +364,12 @@ typedef struct {
   uint32_t count, row_count, width;
 } logitguard_edit_args;
 
+typedef struct {
+  // Its rows have extras.
+  logitguard_step* step;
+  uint32_t rows, width;
+} logitguard_repeat_args;
+
 // The counters that this build has.
 uint32_t logitguard_counter_slots(void);
 // The maxima that a row of `width` values needs.
@@ -310,6 +392,8 @@ uint64_t logitguard_sample_scratch(uint32_t rows, uint32_t width);
 int logitguard_sample_init(uint32_t multiprocessors, logitguard_grid* grid);
 // One launch, which gives each row of a step its edits, or flags it.
 int logitguard_order_edits(const logitguard_edit_args* args, void* stream);
+// One launch, which gives each row of a step the edits of DRY and n-grams.
+int logitguard_find_repeats(const logitguard_repeat_args* args, void* stream);
 // Two launches.
 int logitguard_sample(const logitguard_sample_args* args, const logitguard_workspace* workspace,
                       const logitguard_grid* grid, void* stream);

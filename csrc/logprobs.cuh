@@ -59,6 +59,8 @@ DEVICE void describe(Block& block, const Top& top, const Softmax& softmax, const
   const Key lowest = below ? drawn.cut : drawn.token;
   const uint32_t rank =
       below + (is_ranked(lowest) ? ranked_from(lowest) : count_keys(block, lowest, top.last_key()));
+  if (threadIdx.x == 0)
+    result->logprob = softmax.logprob(key_value(drawn.token), drawn.total), result->rank = rank;
   uint32_t written;
   if (has_pairs) {
     written = min(wanted, ranked_from(drawn.cut));
@@ -66,11 +68,7 @@ DEVICE void describe(Block& block, const Top& top, const Softmax& softmax, const
   } else {
     written = write_many(block, top, softmax, drawn, wanted, pairs);
   }
-  if (threadIdx.x == 0) {
-    result->logprob = softmax.logprob(key_value(drawn.token), drawn.total);
-    result->rank = rank;
-    result->top_count = written;
-  }
+  if (threadIdx.x == 0) result->top_count = written;
 }
 
 }  // namespace logitguard

@@ -25,6 +25,11 @@ struct CountsOne {
   DEVICE uint64_t operator()(Key) const { return 1; }
 };
 
+// An order gives each key another, and selection goes by those. This is the usual one.
+struct ByRank {
+  DEVICE Key operator()(Key key) const { return key; }
+};
+
 // One thread's additions to the bins. Runs that fall in one bin, as in flat or sorted rows, are
 // added at once.
 struct Tally {
@@ -61,12 +66,14 @@ DEVICE typename Block::Own fill_bins(Block& block, Fill fill) {
 
 // Narrows `band` to the bin that holds the answer; its count becomes 0 if none does.
 // `for_band(band, take)` passes each key of the band to `take`, in some thread.
-template <class Block, class ForBand, class Worth>
-DEVICE void narrow(Block& block, Band& band, ForBand for_band, Worth worth) {
+template <class Block, class ForBand, class Worth, class Order = ByRank>
+DEVICE void narrow(Block& block, Band& band, ForBand for_band, Worth worth, Order order = {}) {
   const uint32_t bits = 64 - __clzll(band.high - band.low);
   const uint32_t shift = bits > kBinBits ? bits - kBinBits : 0;
   const auto own = fill_bins(block, [&](Tally& tally) {
-    for_band(band, [&](Key key) { tally.add(block.bins, uint32_t((band.high - key) >> shift), worth(key)); });
+    for_band(band, [&](Key key) {
+      tally.add(block.bins, uint32_t((band.high - order(key)) >> shift), worth(key));
+    });
   });
   const Crossing crossing =
       find_crossing(block.partials, own, block_prefix(block.partials, own.sum()).before, band.need);
@@ -88,14 +95,14 @@ DEVICE void for_listed(Block& block, uint32_t listed, Key low, Key high, Take ta
   }
 }
 
-// Copies the listed keys from `low` to `high` to `few`, padded with kNoKey, and returns how many there
+// Copies the keys that `for_each(take)` passes on to `few`, padded with kNoKey, and returns how many there
 // are. If that exceeds kFew, some are missing. The caller must pass a barrier before it lists again.
-template <class Block>
-DEVICE uint32_t take_few(Block& block, uint32_t listed, Key low, Key high) {
+template <class Block, class ForEach>
+DEVICE uint32_t take_few(Block& block, ForEach for_each) {
   if (threadIdx.x == 0) block.listed = 0;
   if (threadIdx.x < kFew) block.few[threadIdx.x] = kNoKey;
   __syncthreads();
-  for_listed(block, listed, low, high, [&](Key key) {
+  for_each([&](Key key) {
     const uint32_t place = atomicAdd(&block.listed, 1u);
     if (place < kFew) block.few[place] = key;
   });
@@ -115,31 +122,35 @@ DEVICE void for_few(uint32_t count, Visit visit) {
   }
 }
 
-// The answer among the keys of the list, which has `band.count` of them and stays as it is. It is kNoKey if
-// they are not worth what is needed.
-template <class Block, class Worth>
-OUT_OF_LINE Key select_in_list(Block& block, Band band, Worth worth) {
-  const uint32_t listed = band.count;
-  while (band.count > kFew) {
-    narrow(
-        block, band,
-        [&](const Band& within, auto take) { for_listed(block, listed, within.low, within.high, take); },
-        worth);
-  }
+// The answer among the keys that `for_band` passes on, as for narrow. It is kNoKey if they are not worth what
+// is needed.
+template <class Block, class ForBand, class Worth, class Order = ByRank>
+DEVICE Key select_among(Block& block, Band band, ForBand for_band, Worth worth, Order order = {}) {
+  while (band.count > kFew) narrow(block, band, for_band, worth, order);
   if (band.count == 0) return kNoKey;
 
-  const uint32_t few = take_few(block, listed, band.low, band.high);
-  const Key own = threadIdx.x < few ? block.few[threadIdx.x] : kNoKey;
+  const uint32_t few = take_few(block, [&](auto take) { for_band(band, take); });
+  const Key own = threadIdx.x < few ? block.few[threadIdx.x] : kNoKey, own_place = order(own);
   const uint64_t own_worth = threadIdx.x < few ? worth(own) : 0;
+  if (threadIdx.x < few) block.few[threadIdx.x] = own_place;
   if (threadIdx.x < kFew) block.few_worth[threadIdx.x] = own_worth;
   __syncthreads();
   uint64_t before = 0;
   for_few(few, [&](uint32_t i) {
     const uint64_t other = block.few_worth[i];
-    before += block.few[i] > own ? other : 0;
+    before += block.few[i] > own_place ? other : 0;
   });
   const bool is_answer = before < band.need && band.need <= before + own_worth;
   return from_one(block.partials, is_answer, is_answer ? own : kNoKey);
+}
+
+// The same among the keys of the list, which has `band.count` of them and stays as it is.
+template <class Block, class Worth>
+OUT_OF_LINE Key select_in_list(Block& block, const Band band, Worth worth) {
+  return select_among(
+      block, band,
+      [&](const Band& within, auto take) { for_listed(block, band.count, within.low, within.high, take); },
+      worth);
 }
 
 // Replaces each of the first `listed` keys by `change(key)`, drops those that become kNoKey, and

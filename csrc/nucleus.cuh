@@ -94,7 +94,7 @@ DEVICE Strips<Block> keep_ties(Block& block, const Softmax& softmax, uint32_t le
 template <class Block>
 DEVICE Strips<Block> nucleus(Block& block, const Top& top, const Softmax& softmax, uint32_t floor,
                              const typename Block::Own& by_band) {
-  const uint64_t share = block.view.request.share;
+  const uint64_t share = block.view.request.filter.share;
   const Prefix prefix = block_prefix(block.partials, by_band.sum());
   const uint64_t need = share_of(share, prefix.total);
   const uint32_t bin = find_crossing(block.partials, by_band, prefix.before, need).bin;

@@ -65,7 +65,8 @@ DEVICE uint32_t rank_best(Block& block, const Top& top, uint32_t k, uint32_t flo
                [&](Key key) { own_level = max(own_level, key_level(key)); });
     near.low = first_key_at(bisect_threads(key_level(near.low), top.level, k, own_level));
   }
-  const uint32_t few = take_few(block, near.count, near.low, top.last_key());
+  const uint32_t few =
+      take_few(block, [&](auto take) { for_listed(block, near.count, near.low, top.last_key(), take); });
   const Key own = block.few[threadIdx.x];
   uint32_t rank = 0;
   for_few(few <= kFew ? few : 0, [&](uint32_t i) { rank += block.few[i] > own; });
@@ -78,11 +79,11 @@ DEVICE uint32_t rank_best(Block& block, const Top& top, uint32_t k, uint32_t flo
 template <class Block>
 DEVICE Draw draw_ranked(Block& block, const Softmax& softmax, uint32_t ranked) {
   const Request& request = block.view.request;
-  const uint32_t count = min(ranked, request.top_k);
+  const uint32_t count = min(ranked, request.filter.top_k);
   const Key own = threadIdx.x < count ? block.list[threadIdx.x] : kNoKey;
   const uint64_t weight = threadIdx.x < count ? softmax.weight(key_value(own)) : 0;
   const Prefix by_rank = block_prefix(block.partials, weight);
-  const uint64_t need = request.has_top_p ? share_of(request.share, by_rank.total) : UINT64_MAX;
+  const uint64_t need = request.filter.has_top_p ? share_of(request.filter.share, by_rank.total) : UINT64_MAX;
   const bool is_kept = threadIdx.x < count && by_rank.before < need;
   const uint32_t id = block.id_of(own);
   block.few[threadIdx.x] = by_rank.before + weight;

@@ -17,6 +17,42 @@ constexpr uint32_t kStepThreads = 256;
 // All that the step says of one row.
 struct Plan : logitguard_step_row, logitguard_row_extras {};
 
+// A step's rows, and what follows them in the same upload.
+DEVICE logitguard_step_row* rows_of(logitguard_step* step) {
+  return reinterpret_cast<logitguard_step_row*>(step + 1);
+}
+DEVICE logitguard_row_extras* extras_of(logitguard_step* step, uint32_t rows) {
+  return reinterpret_cast<logitguard_row_extras*>(rows_of(step) + rows);
+}
+DEVICE const uint32_t* drafts_of(const logitguard_step& step) {
+  const size_t each = sizeof(logitguard_step_row) + step.has_extras * sizeof(logitguard_row_extras);
+  return reinterpret_cast<const uint32_t*>(&step + 1) + step.rows * uint32_t(each / 4);
+}
+
+// A history: `count` tokens that are stored, and then drafts.
+struct Tokens {
+  const uint32_t *stored, *drafts;
+  uint32_t count;
+
+  DEVICE uint32_t operator[](uint32_t position) const {
+    return *(position < count ? stored + position : drafts + (position - count));
+  }
+
+  // Whether the first `length` end in the `size` tokens of `word`.
+  DEVICE bool end_in(uint32_t length, const uint32_t* word, uint32_t size) const {
+    if (size > length) return false;
+#pragma unroll 1
+    while (size > 0 && (*this)[length - 1] == word[size - 1]) size--, length--;
+    return size == 0;
+  }
+};
+
+// A row's edits, in the order of their tokens.
+struct Edits {
+  const logitguard_edit* first;
+  uint32_t count;
+};
+
 // The last `count` tokens before `end`.
 struct Tail {
   const uint32_t* end;
@@ -38,8 +74,8 @@ struct Request : logitguard_request {
   const uint32_t* drafts;
   uint32_t drafted;
   // What the step gives this row.
-  uint32_t redraws, edit_count;
-  const logitguard_edit* edits;
+  uint32_t redraws;
+  Edits repeats, edits;
 
   template <class T = uint32_t>
   DEVICE T* items(const logitguard_list& list) const {
@@ -54,13 +90,13 @@ struct Request : logitguard_request {
   }
 
   DEVICE uint32_t draft(uint32_t index) const { return in_device_memory(drafts)[index]; }
-  DEVICE uint32_t generated() const { return history.count - prompt_length + drafted; }
+  DEVICE Tokens tokens() const { return {items(history), drafts, history.count}; }
+  DEVICE uint32_t length() const { return history.count + drafted; }
+  DEVICE uint32_t generated() const { return length() - prompt_length; }
 
   // Whether the output, with the drafts, ends in the `size` tokens of `word`.
   DEVICE bool output_ends_in(const uint32_t* word, uint32_t size) const {
-    const uint32_t in_drafts = min(size, drafted), in_history = size - in_drafts;
-    return Tail{in_device_memory(drafts) + drafted, drafted}.ends_in(word + in_history, in_drafts) &&
-           Tail{items(history) + history.count, history.count - prompt_length}.ends_in(word, in_history);
+    return size <= generated() && tokens().end_in(length(), word, size);
   }
 
   static constexpr uint32_t kHeadWords = sizeof(logitguard_request) / sizeof(uint32_t);
@@ -78,11 +114,12 @@ struct Request : logitguard_request {
     if (threadIdx.x < kHeadWords) memcpy(head + 4 * threadIdx.x, &fetched, 4);
     if (threadIdx.x == 0) {
       words = reinterpret_cast<uint32_t*>(plan.request);
-      drafts = reinterpret_cast<const uint32_t*>(step.drafts) + plan.first_draft;
+      drafts = drafts_of(step) + plan.first_draft;
       drafted = plan.earlier_rows;
       redraws = plan.redraws;
-      edit_count = plan.edits.count;
-      edits = reinterpret_cast<const logitguard_edit*>(step.edits) + plan.edits.at;
+      repeats = {reinterpret_cast<const logitguard_edit*>(step.repeats) + plan.repeats.at,
+                 plan.repeats.count};
+      edits = {reinterpret_cast<const logitguard_edit*>(step.edits) + plan.edits.at, plan.edits.count};
     }
   }
 };

@@ -9,10 +9,12 @@
 // for both, and a flat row once more for top_p. No adjusted row and no probability is ever stored. A row
 // goes through sample_draw like this:
 //
+//   thinking.cuh  In a thinking block: other filters, or a forced token.
 //   weigh.cuh     Without top_k, or for raw logprobs: several blocks weigh it, and the last goes on.
 //   ranking.cuh   Greedy and small top_k: the few best tokens are ranked, filtered and drawn from.
 //   nucleus.cuh   top_p without top_k: the cut.
 //   draw.cuh      Large top_k, and the draw from many tokens.
+//   chain.cuh     In place of those three: any other filters, or another order of them.
 //   logprobs.cuh  If they are wanted.
 //   details.cuh   The entropy, the logprobs of given tokens and the kept set, if they are wanted.
 //   commit.cuh    Once all of a request's rows are done: the drafts, the history and the stop rules.
@@ -24,6 +26,7 @@
 // boundary between launches, and by arrives_last. The scan reads requests and writes none. In sample_draw
 // a block reads a request only if arrives_last will count it, so the block that commits is the only one
 // left. Steps follow each other on one stream.
+#include "repeats.cuh"
 #include "sample_draw.cuh"
 #include "sample_scan.cuh"
 
@@ -34,7 +37,9 @@ uint64_t logitguard_sample_scratch(uint32_t rows, uint32_t width) { return Scrat
 int logitguard_sample_init(uint32_t multiprocessors, logitguard_grid* grid) {
   *grid = {UINT32_MAX, UINT32_MAX};
   uint32_t unused = 0;
-  const cudaError_t loaded = load_kernel<OrderBlock>(order_edits, kStepThreads, multiprocessors, &unused);
+  cudaError_t loaded = load_kernel<OrderBlock>(order_edits, kStepThreads, multiprocessors, &unused);
+  if (loaded == cudaSuccess)
+    loaded = load_kernel<RepeatBlock>(find_repeats, kStepThreads, multiprocessors, &unused);
   if (loaded != cudaSuccess) return loaded;
   return for_dtypes([&](auto dtype) {
     const cudaError_t error =
@@ -48,6 +53,11 @@ int logitguard_sample_init(uint32_t multiprocessors, logitguard_grid* grid) {
 int logitguard_order_edits(const logitguard_edit_args* args, void* stream) {
   if (args->row_count == 0) return cudaSuccess;
   return launch<OrderBlock>(order_edits, args->row_count, kStepThreads, stream, *args);
+}
+
+int logitguard_find_repeats(const logitguard_repeat_args* args, void* stream) {
+  if (args->rows == 0) return cudaSuccess;
+  return launch<RepeatBlock>(find_repeats, args->rows, kStepThreads, stream, *args);
 }
 
 int logitguard_sample(const logitguard_sample_args* args, const logitguard_workspace* workspace,

@@ -1,8 +1,10 @@
 // The second kernel of a step: takes each row from its maxima to its token. sample.cu lists the stages.
 //
-// All threads call each function.
+// All threads call each function. The deepest calls need every register, and each branch around a call holds
+// one. So the conditions for such calls are joined rather than nested.
 #pragma once
 
+#include "chain.cuh"
 #include "commit.cuh"
 #include "details.cuh"
 #include "logprobs.cuh"
@@ -24,6 +26,15 @@ struct Task {
   uint64_t raw_total, moment;
   // In the second pass, what the first one found.
   uint32_t token, end;
+  // The token that is scored or forced, or kNone if one is to be drawn.
+  uint32_t given;
+  // For a chain: the moment that its first link needs, what its links have left, and the `high` of that once
+  // the token is drawn from it.
+  uint64_t chain_moment = 0;
+  Left left = {};
+  Key best_kept = kNoKey;
+  // While a link sums what is left: the positions at which that ends among tied values.
+  uint32_t last_of_least = 0, first_of_most = 0;
 };
 
 template <uint32_t kDtype>
@@ -32,12 +43,12 @@ struct DrawBlock : Selection<SampledView<kDtype>, kStepThreads> {
 };
 
 DEVICE Softmax softmax_of(const Request& request, const Top& top) {
-  return {value_at(top.level), request.temperature, request.scale, request.reach};
+  return {value_at(top.level), request.filter.temperature, request.filter.scale, request.filter.reach};
 }
 
 // The level below which min_p keeps nothing. It never keeps -inf.
 DEVICE uint32_t floor_of(const Request& request, const Softmax& softmax) {
-  return max(level_of(__fadd_rn(softmax.max, request.min_p_offset)), kLowestFiniteLevel);
+  return max(level_of(__fadd_rn(softmax.max, request.filter.min_p_offset)), kLowestFiniteLevel);
 }
 
 // Whether the row passes the guard, and has a candidate.
@@ -48,11 +59,46 @@ DEVICE bool can_sample(const Block& block, const Top& top) {
          (block.view.request.observe_nan || (verdict.nan_count | verdict.has_inf) == 0);
 }
 
+// Whether this pass draws a token for the row.
+template <class Block>
+DEVICE bool is_drawn(const Block& block, const Top& top) {
+  const Task& task = block.task;
+  return can_sample(block, top) & (task.pass != LOGITGUARD_PASS_RAW) &
+         !(task.plan.flags & LOGITGUARD_ROW_BAD_EDIT) & (task.given == kNone);
+}
+
 // The top of the row as it came, given that of the view.
 template <class Block>
 DEVICE Top raw_top(Block& block, const Top& top) {
   if (!block.view.altered) return top;
   return find_top(block, own_top<Block::kThreads>(block.task.raw_maxima, block.view.row.groups().last));
+}
+
+// The top of what the token was drawn from.
+template <class Block>
+DEVICE Top kept_top(const Block& block, const Top& top) {
+  return block.task.best_kept == kNoKey ? top : top.from(block.task.best_kept);
+}
+
+// For a request with a thinking parameter. Inside a block it swaps the filter. If the token is forced, the
+// view shows the row as it came. Returns the view's top.
+template <class Block>
+OUT_OF_LINE Top enter_phase(Block& block, Top top) {
+  auto& view = block.view;
+  const Phase phase = phase_of_row(view.request);
+  if (!phase.thinks()) return top;
+  const uint32_t forced = forced_token(block.partials, view.request, phase);
+  // It then has a barrier after it has read `altered`.
+  const bool drops_rules = forced != kNone && view.altered;
+  if (drops_rules) top = raw_top(block, top);
+  if (threadIdx.x == 0) {
+    view.request.filter = thinking_of(view.request).filter;
+    // There is nothing to weigh for a forced token.
+    if (forced != kNone) view.request.filter.needs_sums = 0, block.task.given = forced;
+    if (drops_rules) view.altered = false, view.maxima = block.task.raw_maxima;
+  }
+  __syncthreads();
+  return top;
 }
 
 // Weighs `groups`, which are one of the row's `parts`, and says whether this block goes on with the row. If
@@ -61,12 +107,14 @@ template <class Block>
 OUT_OF_LINE bool weigh_part(Block& block, const Top top, Groups groups, uint32_t parts, Pool* pool,
                             uint32_t* parts_done) {
   const Request& request = block.view.request;
-  const bool with_view = request.top_k == 0 && block.task.pass != LOGITGUARD_PASS_RAW;
+  const bool needs_sums = request.filter.needs_sums && block.task.pass != LOGITGUARD_PASS_RAW;
+  const bool with_chain = needs_sums && request.filter.chain.count != 0,
+             with_view = needs_sums && !with_chain;
   const bool weighs_raw = block.task.weighs_raw;
-  const bool view_is_raw =
-      with_view && !block.view.altered && request.temperature == 1.0f && request.min_p_offset == minus_inf();
+  const bool view_is_raw = with_view && !block.view.altered && request.filter.temperature == 1.0f &&
+                           request.filter.min_p_offset == minus_inf();
   Weights<Block> weights = {};
-  if (can_sample(block, top)) {
+  if (can_sample(block, top) && (with_view || weighs_raw)) {
     if (__builtin_expect(weighs_raw && request.entropy, false)) {
       const uint64_t moment = moment_of(block, groups, value_at(raw_top(block, top).level));
       if (threadIdx.x == 0) block.task.moment = moment;
@@ -75,10 +123,19 @@ OUT_OF_LINE bool weigh_part(Block& block, const Top top, Groups groups, uint32_t
     }
     const Softmax softmax = softmax_of(request, top);
     const bool with_raw = weighs_raw && !view_is_raw;
-    weights =
-        weigh(block, groups,
-              {softmax, with_view ? floor_of(request, softmax) : kAbsentLevel, with_view && request.has_top_p,
-               with_raw, value_at(with_raw ? raw_top(block, top).level : top.level)});
+    weights = weigh(block, groups,
+                    {softmax, with_view ? floor_of(request, softmax) : kAbsentLevel,
+                     with_view && request.filter.has_top_p, with_raw,
+                     value_at(with_raw ? raw_top(block, top).level : top.level)});
+  }
+  if (__builtin_expect(with_chain, false) && can_sample(block, top)) {
+    const logitguard_link& link = link_of(request, 0);
+    const Sums<Block> sums = sum_groups(block, groups, first_key_at(kLowestFiniteLevel), top.last_key(),
+                                        softmax_of(link, value_at(top.level)), link.rule, link.amount);
+    weights.bins = sums.bins;
+    if (threadIdx.x == 0) block.task.chain_moment = sums.moment;
+    if (threadIdx.x == 0 && parts > 1)
+      atomicAdd(&in_device_memory(pool)->chain_moment, (unsigned long long)sums.moment);
   }
   if (parts > 1 && !pool_weights(weights, *in_device_memory(pool), in_device_memory(parts_done), parts))
     return false;
@@ -87,38 +144,49 @@ OUT_OF_LINE bool weigh_part(Block& block, const Top top, Groups groups, uint32_t
   // write_logprobs has a barrier before it reads this.
   if (threadIdx.x == 0) block.task.raw_total = weights.raw_total;
   if (threadIdx.x == 0 && parts > 1 && request.entropy) block.task.moment = in_device_memory(pool)->moment;
+  if (threadIdx.x == 0 && parts > 1 && with_chain)
+    block.task.chain_moment = in_device_memory(pool)->chain_moment;
   return true;
 }
 
 // Filters and draws where the tokens are too many to be ranked. Without top_k, the row has been weighed.
 template <class Block>
-OUT_OF_LINE Draw draw_wide(Block& block, const Top top) {
+OUT_OF_LINE Draw draw_wide(Block& block, const Top given, uint32_t floor) {
+  const Top top = given.whole();
   const Request& request = block.view.request;
   const Softmax softmax = softmax_of(request, top);
-  const uint32_t floor = floor_of(request, softmax);
   Strips<Block> kept;
-  if (request.top_k != 0) {
+  if (request.filter.top_k != 0) {
     kept = cut_to_many(block, top, softmax, floor);
   } else {
     kept = {first_key_at(floor), block.bins.template own<Block::kThreads>()};
-    if (request.has_top_p) kept = nucleus(block, top, softmax, floor, kept.weights);
+    if (request.filter.has_top_p) kept = nucleus(block, top, softmax, floor, kept.weights);
   }
   return kept.cut == kNoKey ? Draw{} : draw_from_strips(block, top, softmax, kept);
 }
 
-// Filters and draws.
+// Filters and draws, once the links of a chain have been applied. If `ranked` is kNotListed, it has only
+// found the cut from which draw_wide must go on.
 template <class Block>
 DEVICE Draw draw(Block& block, const Top& top) {
   const Request& request = block.view.request;
-  const uint32_t k = request.top_k;
+  uint32_t floor;
+  if (__builtin_expect(request.filter.chain.count != 0, false)) {
+    const Left left = block.task.left;
+    if (left.high == kNoKey) return {};
+    if (request.filter.top_k == 0) return draw_left(block, top, left);
+    floor = key_level(left.low);
+  } else {
+    floor = floor_of(request, softmax_of(request, top));
+  }
+  const uint32_t k = request.filter.top_k;
   if (k == 1) {
     const Key best = best_token(block, top);
     return {best, best, kUnit, 0};
   }
-  const uint32_t ranked = k != 0 && k <= kMaxRanked
-                              ? rank_best(block, top, k, floor_of(request, softmax_of(request, top)))
-                              : kNotListed;
-  return ranked == kNotListed ? draw_wide(block, top) : draw_ranked(block, softmax_of(request, top), ranked);
+  const uint32_t ranked = k != 0 && k <= kMaxRanked ? rank_best(block, top, k, floor) : kNotListed;
+  return ranked == kNotListed ? Draw{kNoKey, first_key_at(floor), 0, kNotListed}
+                              : draw_ranked(block, softmax_of(request, top), ranked);
 }
 
 // Where a result's details lie, behind its pairs.
@@ -128,12 +196,17 @@ DEVICE logitguard_details* details_of(const Request& request, logitguard_row_res
                                                (request.logprobs == kNone ? 0 : 2 * request.logprobs));
 }
 
-// Writes the logprobs of `token` and of the tokens that were asked for, in the request's mode. A scored token
-// has no draw.
+// Writes the logprobs of `token` and of the tokens that were asked for, in the request's mode. A scored or
+// forced token has no draw.
 template <class Block>
 OUT_OF_LINE void write_logprobs(Block& block, Top top, Draw drawn, uint32_t token, uint32_t wanted,
                                 logitguard_row_result* result) {
   auto& view = block.view;
+  float* asked = reinterpret_cast<float*>(details_of(view.request, result) + 1);
+  if (!view.request.raw_logprobs) {
+    if (drawn.token == kNoKey) return write_certain(view.request, token, in_device_memory(result), asked);
+    top = kept_top(block, top);
+  }
   Softmax softmax = softmax_of(view.request, top);
   if (view.request.raw_logprobs) {
     top = raw_top(block, top);
@@ -148,11 +221,10 @@ OUT_OF_LINE void write_logprobs(Block& block, Top top, Draw drawn, uint32_t toke
     drawn = {block.keys()(token + view.row.begin, logit < plus_inf() ? logit : minus_inf()),
              first_key_at(kLowestFiniteLevel), block.task.raw_total, was_altered ? 0 : drawn.ranked};
   }
+  if (view.request.logprob_ids.count != 0)
+    write_token_logprobs(block, softmax, drawn.cut, top.last_key(), drawn.total, asked);
+  // It comes last, since it needs every register.
   if (wanted != kNone) describe(block, top, softmax, drawn, wanted, in_device_memory(result));
-  if (view.request.logprob_ids.count != 0) {
-    write_token_logprobs(block, softmax, drawn.cut, drawn.total,
-                         reinterpret_cast<float*>(details_of(view.request, result) + 1));
-  }
 }
 
 // Writes the entropy and the kept set, each in its pass. Says whether that set had room.
@@ -163,8 +235,9 @@ OUT_OF_LINE bool write_details(Block& block, const Top top, Key cut, logitguard_
   if (threadIdx.x == 0 && request.entropy && block.task.weighs_raw)
     details->entropy = entropy_of(block.task.raw_total, block.task.moment);
   if (request.kept_room == 0 || block.task.pass == LOGITGUARD_PASS_RAW) return true;
-  const uint32_t kept =
-      write_kept(block, top, cut, reinterpret_cast<uint32_t*>(details + 1) + request.logprob_ids.count);
+  uint32_t* ids = reinterpret_cast<uint32_t*>(details + 1) + request.logprob_ids.count;
+  if (threadIdx.x == 0 && block.task.given != kNone) ids[0] = block.task.given;
+  const uint32_t kept = block.task.given != kNone ? 1 : write_kept(block, kept_top(block, top), cut, ids);
   if (threadIdx.x == 0) details->kept = kept;
   return kept <= request.kept_room;
 }
@@ -180,19 +253,13 @@ template <class Block>
 DEVICE void sample_row(Block& block, const SampleJob& job, const Top& top) {
   const Task& task = block.task;
   const Request& request = block.view.request;
-  uint32_t token = kNone, end = LOGITGUARD_END_BAD_ROW;
-  Draw drawn = {};
-  if (can_sample(block, top)) {
-    if (task.pass == LOGITGUARD_PASS_RAW) {
-      token = task.token, end = task.end;
-    } else if (task.plan.flags & LOGITGUARD_ROW_BAD_EDIT) {
-      end = LOGITGUARD_END_BAD_EDIT;
-    } else {
-      if (task.plan.scored == kNone) drawn = draw(block, top);
-      token = drawn.token == kNoKey ? task.plan.scored : block.id_of(drawn.token);
-      end = token == kNone ? LOGITGUARD_END_BROKEN_INVARIANT : LOGITGUARD_RUNNING;
-    }
-  }
+  Draw drawn = is_drawn(block, top) ? draw(block, top) : Draw{};
+  if (drawn.ranked == kNotListed) drawn = draw_wide(block, top, key_level(drawn.cut));
+  uint32_t token = drawn.token == kNoKey ? task.given : block.id_of(drawn.token);
+  uint32_t end = token == kNone ? LOGITGUARD_END_BROKEN_INVARIANT : LOGITGUARD_RUNNING;
+  if (task.plan.flags & LOGITGUARD_ROW_BAD_EDIT) token = kNone, end = LOGITGUARD_END_BAD_EDIT;
+  if (task.pass == LOGITGUARD_PASS_RAW) token = task.token, end = task.end;
+  if (!can_sample(block, top)) token = kNone, end = LOGITGUARD_END_BAD_ROW;
   logitguard_row_result* result = job.row_result(task.plan, task.plan.earlier_rows, output_words(block, job));
   if (__builtin_expect(token != kNone && (request.entropy | request.kept_room), false)) {
     if (!write_details(block, top, drawn.cut, result)) token = kNone, end = LOGITGUARD_END_TOO_MANY_KEPT;
@@ -229,14 +296,16 @@ DEVICE Top open_row(DrawBlock<kDtype>& block, const SampleJob& job, uint32_t ind
   block.view.load(*job.args.step, plan, head, row, job.maxima(index, false), altered);
   if (threadIdx.x == 0) {
     block.view.has_inf = verdict.has_inf;
-    block.task =
-        Task{index, plan, verdict, job.maxima(index, true), job.pass_of(plan), weighs_raw, 0, 0, token, end};
+    block.task = Task{index, plan, verdict,    job.maxima(index, true), job.pass_of(plan), weighs_raw, 0, 0,
+                      token, end,  plan.scored};
     block.paths = paths;
   }
   // This has the barrier that the view needs.
   const Top top = find_top(block, own_level);
   if (is_read && altered) block.view.load_rules(block.partials);
-  return top;
+  return __builtin_expect(is_read && block.view.request.thinking.count != 0, false)
+             ? enter_phase(block, top).whole()
+             : top;
 }
 
 // First parts come first, so that the rows which need only one block spread over the device.
@@ -259,6 +328,9 @@ __global__ void __launch_bounds__(kStepThreads, 2) sample_draw(const SampleJob j
                     job.pools + (parts > 1 ? index : 0), &job.states[index].parts_done))
       return;
   }
+  if (__builtin_expect(block.view.request.filter.chain.count != 0, false) & (work != Work::kUnread) &
+      is_drawn(block, top))
+    apply_chain(block, top);
   if (work != Work::kUnread) sample_row(block, job, top);
   if (block.task.pass == LOGITGUARD_PASS_PROCESSED) return;
   const uint32_t first_row = block.task.index - block.task.plan.earlier_rows;

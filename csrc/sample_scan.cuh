@@ -23,15 +23,17 @@ struct ScanBlock {
 struct Needs {
   Work work;
   bool altered, weighs_raw;
+  // Whether the second kernel may need the maxima of the row as it came: to weigh it, or for a forced token.
+  bool raw_maxima;
 };
 
 DEVICE Needs needs_of(const SampleJob& job, const Plan& plan) {
   const logitguard_step& step = *job.args.step;
   const uint32_t number = step.number;
-  const uint32_t* drafts = reinterpret_cast<const uint32_t*>(step.drafts);
+  const uint32_t* drafts = drafts_of(step);
   // A graph that was captured for another batch size must do nothing.
   const bool fits = step.rows == job.args.matrix.rows;
-  if (!fits | (plan.request == 0)) return {fits ? Work::kIdle : Work::kNothing, false, false};
+  if (!fits | (plan.request == 0)) return {fits ? Work::kIdle : Work::kNothing, false, false, false};
 
   const logitguard_request request =
       *in_device_memory(reinterpret_cast<const logitguard_request*>(plan.request));
@@ -40,12 +42,13 @@ DEVICE Needs needs_of(const SampleJob& job, const Plan& plan) {
   const uint32_t pass = job.pass_of(plan);
   const bool draws = pass != LOGITGUARD_PASS_RAW, has_raw = pass != LOGITGUARD_PASS_PROCESSED;
   const bool weighs_raw = has_raw & (request.weighs_raw != 0);
-  Work work = (draws & (request.top_k == 0)) | weighs_raw ? Work::kWeigh : Work::kSample;
+  Work work = (draws & (request.weighs_view != 0)) | weighs_raw ? Work::kWeigh : Work::kSample;
   if ((request.end != LOGITGUARD_RUNNING) | (draft >= job.args.matrix.width)) work = Work::kUnread;
   // A step that is launched twice samples once. Scored rows change no request, and are scored again.
   if (request.last_step == number) work = Work::kNothing;
   if (!has_raw && (work == Work::kUnread || job.is_plain(plan))) work = Work::kNothing;
-  return {work, bool(draws & is_altered(request, plan)), weighs_raw};
+  return {work, bool(draws & is_altered(request, plan)), weighs_raw,
+          bool(weighs_raw | (request.thinking.count != 0))};
 }
 
 // Scans `groups` of an altered row, and returns what this thread has found. All threads call it.
@@ -104,14 +107,15 @@ __global__ void __launch_bounds__(kScanThreads, kScanBlocks<kDtype>) sample_scan
   if (segment == 0 && needs.work == Work::kWeigh && job.parts.per_row > 1) {
 #pragma unroll
     for (uint32_t i = 0; i < kBins; i += kScanThreads) job.pools[index].bins[i + threadIdx.x] = 0;
-    if (threadIdx.x == 0) job.pools[index].raw_total = job.pools[index].moment = 0;
+    if (threadIdx.x == 0)
+      job.pools[index].raw_total = job.pools[index].moment = job.pools[index].chain_moment = 0;
   }
 
   const Row<kDtype> row = job.row<kDtype>(index);
   const Groups groups = job.segments.groups(segment, row.groups());
   logitguard_verdict found = {0, 0};
   if (__builtin_expect(needs.altered, false)) {
-    found = scan_altered(block, job, plan, index, groups, needs.weighs_raw);
+    found = scan_altered(block, job, plan, index, groups, needs.raw_maxima);
   } else {
     scan_groups<false>(row, groups, found, [&](const Scanned<kDtype>& own) {
       own.store_maxima(job.maxima(index, false), groups);

@@ -23,8 +23,14 @@ struct Kept {
 // The greatest of a view's maxima, and the greatest of those that this thread looks after.
 struct Top {
   uint32_t level, own_level;
+  // It is less only where a filter has dropped the best values. The maxima still count those.
+  uint32_t tie_breaker = kIdMask;
 
-  DEVICE Key last_key() const { return last_key_at(level); }
+  DEVICE Key last_key() const { return make_key(level, tie_breaker); }
+  // For a top from which nothing was dropped. It tells the compiler so, which saves a register.
+  DEVICE Top whole() const { return {level, own_level}; }
+  // Leaves out all that ranks before `best`.
+  DEVICE Top from(Key best) const { return {key_level(best), own_level, key_tie_breaker(best)}; }
 };
 
 // The greatest of this thread's share of the maxima. It has no barrier.

@@ -34,7 +34,7 @@ struct __align__(16) RowState {
 
 // Where the blocks that weigh parts of one row add up their sums. The scan clears it.
 struct __align__(16) Pool {
-  unsigned long long bins[kBins], raw_total, moment;
+  unsigned long long bins[kBins], raw_total, moment, chain_moment;
 };
 
 // A row is weighed in at most this many parts, and only in a step of at most so many rows. A larger
@@ -62,12 +62,10 @@ struct SampleJob {
   Segments segments, parts;
 
   DEVICE Plan plan(uint32_t row) const {
-    const auto* rows = reinterpret_cast<const logitguard_step_row*>(args.step + 1);
-    Plan plan = {rows[row], {}};
+    Plan plan = {rows_of(args.step)[row], {}};
     // In a launch for another batch size they lie elsewhere, and are not needed.
     if (__builtin_expect(args.step->has_extras && args.step->rows == args.matrix.rows, false)) {
-      static_cast<logitguard_row_extras&>(plan) =
-          reinterpret_cast<const logitguard_row_extras*>(rows + args.matrix.rows)[row];
+      static_cast<logitguard_row_extras&>(plan) = extras_of(args.step, args.matrix.rows)[row];
     }
     return plan;
   }

@@ -39,14 +39,15 @@ constexpr uint32_t kWordBits = 16, kWordMask = (1u << kWordBits) - 1;
 DEVICE uint32_t rank_of(uint32_t end, uint32_t word = 0) { return end << kWordBits | (word ^ kWordMask); }
 
 // This thread's best match among the rules that look back at a history of `length` tokens. It tries a
-// degenerate run if the last token `is_guarded`.
-OUT_OF_LINE uint32_t match_history(const Request& request, uint32_t length, bool is_guarded) {
+// degenerate run if the last token `is_guarded`, and a loop `with_loops`.
+OUT_OF_LINE uint32_t match_history(const Request& request, uint32_t length, bool is_guarded,
+                                   bool with_loops) {
   const Tail history = {request.items(request.history) + length, length};
   // The prompt never counts toward a run or a loop.
   const Tail output = {history.end, length - request.prompt_length};
   uint32_t best = 0;
   if (is_guarded && ends_in_run(output, request.run_length)) best = rank_of(LOGITGUARD_END_DEGENERATE_RUN);
-  const bool in_loop = count_loops(request, output);
+  const bool in_loop = with_loops && count_loops(request, output);
   if (output.count <= request.min_tokens) return best;
   if (in_loop) best = max(best, rank_of(LOGITGUARD_END_REPETITION));
 #pragma unroll 1
@@ -60,8 +61,9 @@ OUT_OF_LINE uint32_t match_history(const Request& request, uint32_t length, bool
 }
 
 // How the request ends at `token`, which is the last of the `length` in its history. All threads call it,
-// once for each new token.
-DEVICE Stop match_stop(Partials& partials, const Request& request, uint32_t length, uint32_t token) {
+// once for each new token. Unless it is to go on `with_loops`, the caller has counted those.
+DEVICE Stop match_stop(Partials& partials, const Request& request, uint32_t length, uint32_t token,
+                       bool with_loops) {
   bool is_eos = false, is_stop = false, is_guarded = false;
   const uint32_t longest = max(max(request.eos_ids.count, request.stop_ids.count), request.guarded_ids.count);
 #pragma unroll 1
@@ -78,7 +80,7 @@ DEVICE Stop match_stop(Partials& partials, const Request& request, uint32_t leng
                           : length >= request.max_length ? LOGITGUARD_END_LENGTH
                                                          : LOGITGUARD_RUNNING);
   if (is_guarded || request.stop_words.count > 0 || request.min_pattern_size <= request.max_pattern_size)
-    best = max(best, match_history(request, length, is_guarded));
+    best = max(best, match_history(request, length, is_guarded, with_loops));
   best = block_max(partials, best);
   return {best >> kWordBits, ~best & kWordMask};
 }

@@ -18,7 +18,7 @@ DEVICE bool is_altered(const logitguard_request& request, const Plan& plan) {
       request.history.count - request.prompt_length + plan.earlier_rows < request.min_tokens;
   return (plan.mask != kNone) | too_early |
          ((request.allowed.count | request.bad_words.count | request.touched.count | plan.edits.count |
-           (request.counts_output ? plan.earlier_rows : 0)) != 0);
+           plan.repeats.count | (request.counts_output ? plan.earlier_rows : 0)) != 0);
 }
 
 // It lies in shared memory.

@@ -54,6 +54,27 @@ struct Bands {
   }
 };
 
+// Adds weights to the bins by band. A thread keeps those of the light tokens until the end.
+struct BandTally {
+  Bands bands;
+  uint64_t light = 0;
+
+  DEVICE void add(Bins& bins, const Softmax& softmax, float value) {
+    const float distance = softmax.distance(value);
+    const uint32_t band = bands.band_at(distance);
+    const uint64_t weight = softmax.weight_at(distance).value();
+    if (band < bands.first_light) bins.add(band, weight);
+    light += band < bands.first_light ? 0 : weight;
+  }
+
+  // Puts those in the last bin. All threads call it.
+  template <uint32_t kThreads>
+  DEVICE void finish(Partials& partials, OwnBins<kThreads>& own) const {
+    const uint64_t all = block_sum(partials, light);
+    if (threadIdx.x == kThreads - 1) own.worth[own.kCount - 1] += all;
+  }
+};
+
 // Adds the `weight` of each thread's logits to its strip. The whole warp must call it.
 DEVICE void add_to_strip(Bins& bins, uint32_t position, Weight weight) {
 #pragma unroll
@@ -90,24 +111,17 @@ struct Weights {
 template <class Block>
 DEVICE Weights<Block> weigh(Block& block, Groups groups, const Weighing& what) {
   const Softmax softmax = what.softmax, unscaled = Softmax::at_temperature_one(what.raw_max);
-  const Bands bands(softmax, block.view.request.share, block.view.row.length());
+  BandTally tally = {Bands(softmax, block.view.request.filter.share, block.view.row.length())};
   const bool with_view = what.floor != kAbsentLevel, has_inf = block.view.has_inf;
   const float least = value_at(what.floor);
-  uint64_t light = 0, raw_total = 0;
-  const auto add_to_band = [&](float value) {
-    const float distance = softmax.distance(value);
-    const uint32_t band = bands.band_at(distance);
-    const uint64_t weight = softmax.weight_at(distance).value();
-    if (band < bands.first_light) block.bins.add(band, weight);
-    light += band < bands.first_light ? 0 : weight;
-  };
+  uint64_t raw_total = 0;
   const auto take = [&](uint32_t position, float value) {
     if (!with_view || value < least) return;
-    what.by_band ? add_to_band(value) : block.bins.add(position / kStrip, softmax.weight(value));
+    what.by_band ? tally.add(block.bins, softmax, value)
+                 : block.bins.add(position / kStrip, softmax.weight(value));
   };
 
-  // One level down, so that rounding cannot hide a token of some weight.
-  const uint32_t in_reach = level_of(__fadd_rn(softmax.max, softmax.reach)) - 1;
+  const uint32_t in_reach = softmax.lowest_level();
   // for_logits has a barrier before anything is added.
   block.bins.template clear<Block::kThreads>();
   for_logits(block, groups, what.with_raw ? kLevelOfMinusInf : max(what.floor, in_reach), take,
@@ -119,11 +133,10 @@ DEVICE Weights<Block> weigh(Block& block, Groups groups, const Weighing& what) {
                if (what.floor > in_reach) logits.keep_between(least, softmax.max);
                if (!what.by_band) return add_to_strip(block.bins, position, weight_of(logits, softmax));
 #pragma unroll
-               for (const float value : logits.at) add_to_band(value);
+               for (const float value : logits.at) tally.add(block.bins, softmax, value);
              });
   Weights<Block> weights = {block.bins.template own<Block::kThreads>(), 0};
-  if (what.by_band) light = block_sum(block.partials, light);
-  if (threadIdx.x == Block::kThreads - 1) weights.bins.worth[weights.bins.kCount - 1] += light;
+  if (what.by_band) tally.finish(block.partials, weights.bins);
   if (what.with_raw) weights.raw_total = block_sum(block.partials, raw_total);
   return weights;
 }

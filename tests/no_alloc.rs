@@ -41,7 +41,7 @@ const WIDTH: usize = 20_011;
 const DRAFT: u32 = 17;
 
 /// The kind of row and the parameters of each request. The last one drafts.
-fn requests() -> [(RowKind, SamplingParams); 8] {
+fn requests() -> [(RowKind, SamplingParams); 10] {
     let plain = SamplingParams::new().with_seed(1);
     let penalised = plain.clone().with_repetition_penalty(1.2).with_frequency_penalty(0.5);
     let watched = plain.clone().with_stop_words([StopWord::spanning([1, 2, 3])]).with_min_tokens(20);
@@ -63,7 +63,15 @@ fn requests() -> [(RowKind, SamplingParams); 8] {
         (RowKind::Constant, plain.clone().with_top_p(0.9).with_logprobs(20)),
         (RowKind::NarrowBand, plain.clone().with_top_k(9000).with_min_p(0.1)),
         (RowKind::Uniform, watched.with_repetition_detection(RepetitionDetection::new(1..=4, 50))),
-        (RowKind::TenValued, plain.with_allowed_token_ids(100..9000).with_bad_words([vec![101], vec![1, 2]])),
+        (
+            RowKind::TenValued,
+            plain.clone().with_allowed_token_ids(100..9000).with_bad_words([vec![101], vec![1, 2]]),
+        ),
+        (RowKind::Real, plain.clone().with_top_n_sigma(4.0).with_typical_p(0.9).with_xtc_probability(0.5)),
+        (
+            RowKind::Real,
+            penalised.clone().with_repeat_last_n(5).with_dry_multiplier(0.8).with_no_repeat_ngram_size(9),
+        ),
         (RowKind::Real, penalised.with_logprobs(3).with_logprobs_mode(LogprobsMode::Processed)),
     ]
 }

@@ -53,6 +53,11 @@ pub fn other_steps(vocab_size: usize) -> Vec<Case> {
         Case { mask: Some(mask(vocab_size, |id| id % 17 != 0)), ..case("mask_wide", k50()) },
         Case { mask: Some(mask(vocab_size, |id| id % 1009 == 500)), ..case("mask_narrow", k50()) },
         case("k50_p0.9_penalties", k50_with_penalties()),
+        case("top_n_sigma", SamplingParams::new().with_top_n_sigma(1.0)),
+        case("typical", SamplingParams::new().with_typical_p(0.9)),
+        case("xtc", SamplingParams::new().with_xtc_probability(1.0)),
+        case("k50_p0.9_filters", k50().with_top_n_sigma(3.0).with_typical_p(0.9).with_xtc_probability(0.5)),
+        case("k50_p0.9_dry", k50().with_dry_multiplier(0.8).with_dry_penalty_last_n(-1)),
         heavy_stops(vocab_size),
     ]
 }

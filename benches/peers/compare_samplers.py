@@ -8,7 +8,6 @@ import json
 import sys
 import tempfile
 from collections import defaultdict
-from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple, TypedDict
@@ -29,25 +28,26 @@ ENVIRONMENT = {
 
 
 class Case(NamedTuple):
-    """A temperature of 0 is greedy. A `top_k` of 0 and a `top_p` of 1 are off."""
+    """What `params` leaves out is off, and a temperature of 0 is greedy."""
 
-    temperature: float
-    top_k: int
-    top_p: float
+    params: dict[str, float]
+    # The chart has the cases that every peer can run.
+    title: str | None = None
 
-    def __str__(self) -> str:
-        if self.temperature == 0:
-            return "greedy"
-        top_k = f"top-k {self.top_k}, " if self.top_k else ""
-        top_p = f"top-p {self.top_p}, " if self.top_p < 1 else ""
-        return f"{top_k}{top_p}temperature {self.temperature}"
+    def peers(self) -> list[str]:
+        return PEER_NAMES if self.title else ["llama.cpp"]
 
 
+TOP_K = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
 CASES = {
-    "greedy": Case(0, 0, 1),
-    "top_k": Case(0.8, 50, 0.9),
-    "temperature": Case(1, 0, 1),
-    "top_p": Case(1, 0, 0.95),
+    "greedy": Case({"temperature": 0}, "greedy"),
+    "top_k": Case(TOP_K, "top-k 50, top-p 0.9, temperature 0.8"),
+    "temperature": Case({}, "temperature 1"),
+    "top_p": Case({"top_p": 0.95}, "top-p 0.95, temperature 1"),
+    "top_n_sigma": Case({"top_n_sigma": 1}),
+    "typical_p": Case({"typical_p": 0.9}),
+    "xtc": Case({"xtc_probability": 1, "xtc_threshold": 0.1}),
+    "dry": Case({**TOP_K, "dry_multiplier": 0.8}),
 }
 
 
@@ -83,8 +83,10 @@ def measure(starts: int) -> dict[tuple[str, str], list[Timing]]:
     timings: dict[tuple[str, str], list[Timing]] = defaultdict(list)
     with tempfile.NamedTemporaryFile(dir=PEERS) as rows:
         run(rust, "rows", rows.name, WIDTH, env={"LOGITGUARD_TEST_DATA": "tests/data"})
-        for case, sampler in in_turns(list(product(CASES, commands)), starts):
-            output = run(*commands[sampler], rows.name, WIDTH, *CASES[case], env=ENVIRONMENT)
+        pairs = [(name, sampler) for name, case in CASES.items() for sampler in [OURS, *case.peers()]]
+        for case, sampler in in_turns(pairs, starts):
+            params = [f"{name}={value}" for name, value in CASES[case].params.items()]
+            output = run(*commands[sampler], rows.name, WIDTH, *params, env=ENVIRONMENT)
             timings[case, sampler].append(json.loads(output))
     return timings
 
@@ -105,14 +107,15 @@ def summarise(timings: dict[tuple[str, str], list[Timing]], case: str) -> Result
         case=case,
         ours_us=median_us(OURS),
         read_us=round(median(timing["read_us"] for timing in timings[case, OURS]), 3),
-        peers={peer: median_us(peer) for peer in PEER_NAMES},
+        peers={peer: median_us(peer) for peer in CASES[case].peers()},
     )
 
 
 def table_row(result: Result) -> list[str]:
-    ours, read, peers = result["ours_us"], result["read_us"], result["peers"].values()
-    times = [f"{ours:,.1f}", *(f"{peer:,.0f}" for peer in peers)]
-    return [result["case"], *times, f"{min(peers) / ours:.1f}", f"{read:.1f}", f"{ours / read:.2f}"]
+    ours, read, peers = result["ours_us"], result["read_us"], result["peers"]
+    times = [f"{ours:,.1f}", *(f"{peers[name]:,.0f}" if name in peers else "" for name in PEER_NAMES)]
+    ratio = min(peers.values()) / ours
+    return [result["case"], *times, f"{ratio:.1f}", f"{read:.1f}", f"{ours / read:.2f}"]
 
 
 def main() -> None:
@@ -132,7 +135,8 @@ def main() -> None:
         header = ["Case", *times, "Times the faster peer", "Bare read, us", "Bare reads"]
         print_table(header, [table_row(result) for result in results])
     if options.chart:
-        groups = {str(CASES[r["case"]]): {OURS: r["ours_us"], **r["peers"]} for r in results}
+        titled = [(CASES[result["case"]].title, result) for result in results]
+        groups = {name: {OURS: r["ours_us"], **r["peers"]} for name, r in titled if name}
         title = f"Time to sample one row of {WIDTH:,} logits, on one thread"
         options.chart.write_text(bar_chart(title, groups, OURS), encoding="utf-8")
 

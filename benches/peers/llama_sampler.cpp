@@ -1,6 +1,6 @@
 // Times llama.cpp's sampler chain on a file of f32 rows, and prints {"us", "tokens"}.
 //
-// Usage: llama_sampler ROWS WIDTH TEMPERATURE TOP_K TOP_P
+// Usage: llama_sampler ROWS WIDTH [NAME=VALUE]...
 
 #include <llama-cpp.h>
 
@@ -8,6 +8,7 @@
 #include <chrono>
 #include <cstdio>
 #include <fstream>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -26,18 +27,27 @@ std::vector<Row> read_rows(const char* path, size_t width) {
   return rows;
 }
 
-// Only the stages that the case needs. Top-k comes first, so that the others see k candidates. The
+// Only the stages that the case needs. Top-k comes early, so that later ones see k candidates. The
 // temperature comes before top-p, which gives the distribution that logitguard samples.
-llama_sampler_ptr make_chain(float temperature, int top_k, float top_p) {
+llama_sampler_ptr make_chain(std::map<std::string, float> params) {
+  const auto has = [&](const char* name) { return params.count(name) != 0; };
+  const float temperature = has("temperature") ? params["temperature"] : 1;
   llama_sampler_ptr chain(llama_sampler_chain_init(llama_sampler_chain_default_params()));
   const auto add = [&](llama_sampler* stage) { llama_sampler_chain_add(chain.get(), stage); };
   if (temperature == 0) {
     add(llama_sampler_init_greedy());
     return chain;
   }
-  if (top_k > 0) add(llama_sampler_init_top_k(top_k));
+  // The other settings are both samplers' defaults. Without breakers it needs no vocabulary.
+  if (has("dry_multiplier"))
+    add(llama_sampler_init_dry(nullptr, params["dry_multiplier"], 1.75f, 2, 64, nullptr, 0));
+  if (has("top_n_sigma")) add(llama_sampler_init_top_n_sigma(params["top_n_sigma"]));
+  if (has("top_k")) add(llama_sampler_init_top_k(static_cast<int>(params["top_k"])));
   if (temperature != 1) add(llama_sampler_init_temp(temperature));
-  if (top_p < 1) add(llama_sampler_init_top_p(top_p, 1));
+  if (has("top_p")) add(llama_sampler_init_top_p(params["top_p"], 1));
+  if (has("typical_p")) add(llama_sampler_init_typical(params["typical_p"], 1));
+  if (has("xtc_probability"))
+    add(llama_sampler_init_xtc(params["xtc_probability"], params["xtc_threshold"], 1, 1));
   add(llama_sampler_init_dist(1));
   return chain;
 }
@@ -69,8 +79,8 @@ double median_micros(Clock::duration duration, Round round) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  if (argc != 6) {
-    std::fputs("usage: llama_sampler ROWS WIDTH TEMPERATURE TOP_K TOP_P\n", stderr);
+  if (argc < 3) {
+    std::fputs("usage: llama_sampler ROWS WIDTH [NAME=VALUE]...\n", stderr);
     return 2;
   }
   const std::vector<Row> rows = read_rows(argv[1], std::stoul(argv[2]));
@@ -78,7 +88,10 @@ int main(int argc, char** argv) {
     std::fprintf(stderr, "%s holds no rows\n", argv[1]);
     return 1;
   }
-  const llama_sampler_ptr chain = make_chain(std::stof(argv[3]), std::stoi(argv[4]), std::stof(argv[5]));
+  std::map<std::string, float> params;
+  for (const std::string& pair : std::vector<std::string>(argv + 3, argv + argc))
+    params[pair.substr(0, pair.find('='))] = std::stof(pair.substr(pair.find('=') + 1));
+  const llama_sampler_ptr chain = make_chain(params);
   std::vector<llama_token_data> buffer(rows[0].size());
   std::vector<llama_token> tokens(rows.size());
   const auto round = [&] {

@@ -12,6 +12,8 @@ mod harness;
 mod failure;
 #[path = "../../src/bin/logitguard/jsonl.rs"]
 mod jsonl;
+#[path = "../../src/bin/logitguard/misplaced.rs"]
+mod misplaced;
 #[path = "../../src/bin/logitguard/replay/mod.rs"]
 mod replay;
 #[path = "../../src/bin/logitguard/setup.rs"]
@@ -59,8 +61,8 @@ fn check(input: &[u8]) {
 }
 
 fn stays_in_folder(case: &jsonl::Object) -> bool {
-    let file = case.get("logits").and_then(|logits| logits["file"].as_str());
-    file.is_none_or(|file| [STORED, FUZZED, CASES, "missing"].contains(&file))
+    let mut files = ["logits", "raw_logits"].into_iter().filter_map(|key| case.get(key)?["file"].as_str());
+    files.all(|file| [STORED, FUZZED, CASES, "missing"].contains(&file))
 }
 
 /// Stands in for the binary's own, which would flood the fuzzer's log.

@@ -2,12 +2,12 @@
 
 use parking_lot::Mutex;
 
-use super::Backend;
 use super::counters::{Counted, Counters};
 use super::cpu::Cpu;
 use super::incident::{FaultedRow, Incident};
 use super::row::{RowInput, RowWorker, Verdict};
 use super::step::{CheckedStep, Span, SpanResult};
+use super::{Backend, forced};
 use crate::base::limits::{MAX_STOP_IDS, MAX_WORDS};
 use crate::base::pool::Pool;
 use crate::base::{Result, TokenId, caught};
@@ -15,6 +15,7 @@ use crate::logits::HostRows;
 use crate::rules::config::SamplerConfig;
 use crate::rules::end::{End, Fault};
 use crate::rules::masks::{Masks, narrow_words};
+use crate::rules::repeats::RepeatFinder;
 use crate::rules::request::Request;
 use crate::rules::wanted::Wanted;
 
@@ -37,6 +38,7 @@ pub(crate) struct Host {
 pub(super) struct Worker {
     pub rows: Box<dyn RowWorker>,
     banned: Vec<TokenId>,
+    repeats: RepeatFinder,
 }
 
 impl Counted for Host {
@@ -55,12 +57,13 @@ impl Host {
     /// With memory for rows of `width`.
     pub fn new(backend: Backend, threads: usize, width: usize) -> Result<Self> {
         let pool = Pool::new(threads)?;
-        let workers = (0..pool.threads()).map(|_| backend.row_worker(width).map(Worker::new));
+        let workers =
+            (0..pool.threads()).map(|_| backend.row_worker(width).map(|rows| Worker::new(rows, width)));
         Ok(Self { workers: workers.collect::<Result<_>>()?, pool })
     }
 
     pub fn single_threaded() -> Self {
-        Self { pool: Pool::default(), workers: vec![Worker::new(Box::new(Cpu::new(0)))] }
+        Self { pool: Pool::default(), workers: vec![Worker::new(Box::new(Cpu::new(0)), 0)] }
     }
 
     /// Samples `step`. `requests` and `results` follow the order of its spans; the results of its scored
@@ -99,8 +102,9 @@ impl Host {
 }
 
 impl Worker {
-    fn new(rows: Box<dyn RowWorker>) -> Mutex<Self> {
-        Mutex::new(Self { rows, banned: Vec::with_capacity(2 * MAX_STOP_IDS + MAX_WORDS) })
+    fn new(rows: Box<dyn RowWorker>, width: usize) -> Mutex<Self> {
+        let banned = Vec::with_capacity(2 * MAX_STOP_IDS + MAX_WORDS);
+        Mutex::new(Self { rows, banned, repeats: RepeatFinder::new(width) })
     }
 
     /// Runs `work`, and says whether it got through without a panic. A panic must harm only the request
@@ -108,6 +112,7 @@ impl Worker {
     fn survives(&mut self, work: impl FnOnce(&mut Self)) -> bool {
         let Err(panic) = caught(|| work(self)) else { return true };
         self.rows.renew();
+        self.repeats = RepeatFinder::default();
         tracing::error!(target: "logitguard::sampler", "sampling a row failed: {panic}");
         false
     }
@@ -133,25 +138,34 @@ impl Worker {
             let processed = logits.processed.filter(|_| !step.is_plain(row));
             let processed = processed.map(|rows| rows.row(row, config.vocab_size()));
             let (edits, redraws) = (&step.edits.edits[step.edits.range(row)], step.redraws(row));
+            let (state, filter) = (&request.state, request.current_filter());
             let input = RowInput {
                 row: processed.unwrap_or(raw),
                 raw: processed.and(Some(raw)),
                 nan_policy: config.nan_policy(),
-                masks: Masks::new(&request.state, allowed, step.mask(row), config, &mut self.banned),
+                masks: Masks::new(state, allowed, step.mask(row), config, &mut self.banned),
                 penalties: request.penalties.as_ref(),
-                edits,
-                filter: request.filter,
+                edits: request.repeats.as_ref().map_or(edits, |repeats| {
+                    self.repeats.edits(repeats, &state.params, &state.tokens, edits, config.vocab_size())
+                }),
+                filter,
                 random: request.random_word(redraws),
+                coin: if filter.chain.is_empty() { 0 } else { request.coin() },
                 scored: None,
-                wanted: Wanted::new(&request.state.params, config),
+                wanted: Wanted::new(&state.params, config),
             };
-            let (verdict, token) = self.rows.sample(&input, result.next_outputs());
+            let (verdict, token) = match request.forced(config) {
+                None => self.rows.sample(&input, result.next_outputs()),
+                Some(token) => forced::sample(&mut *self.rows, &input, token, result.next_outputs()),
+            };
             result.record_row(request, config, (verdict, token));
             if config.keep_faulted_rows() && matches!(request.state.end, Some(End::Fault(_))) {
                 let faulted = FaultedRow {
                     raw: raw.values().collect(),
                     processed: processed.map(|row| row.values().collect()),
-                    grammar_mask: step.mask(row).map(narrow_words),
+                    grammar_mask: step
+                        .mask(row)
+                        .map(|set| narrow_words(set)[..config.vocab_size().div_ceil(32)].to_vec()),
                     edits: edits.to_vec(),
                     redraws,
                 };
@@ -196,7 +210,7 @@ mod tests {
     fn a_panic_fails_only_the_request_or_score_at_hand() {
         let config = SamplerConfig::new(2);
         let mut host = Host::new(Backend::Cpu, 2, 2).unwrap();
-        host.workers.fill_with(|| Worker::new(Box::new(Buggy(Cpu::new(2)))));
+        host.workers.fill_with(|| Worker::new(Box::new(Buggy(Cpu::new(2))), 2));
         // The first request's draft comes true before its second row panics.
         let rows = [0.0, 1.0, 13.0, 0.0, 0.0, 1.0, 13.0, 0.0];
         let spans =

@@ -6,6 +6,7 @@ mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 pub(crate) mod details;
+mod forced;
 pub(crate) mod host;
 mod host_topk;
 pub(crate) mod incident;

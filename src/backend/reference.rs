@@ -1,12 +1,16 @@
 //! The oracle: samples a row just as docs/sampling.md defines it, with a copy of the row and a full sort.
 
+use std::cmp::Reverse;
+
 use super::picks::{Order, Ties, TopKParams};
 use super::row::{Outputs, RowInput, RowWorker, Sampled, Verdict};
 use crate::base::TokenId;
 use crate::base::arith::key::Key;
+use crate::base::arith::spread::Spread;
 use crate::base::arith::weight::{Softmax, Temperature, draw_point, entropy};
 use crate::logits::Row;
 use crate::rules::end::Fault;
+use crate::rules::filters::{Centre, Filter, Link, Rule, min_p_cut, sigma_cut};
 use crate::rules::masks::has_bit;
 use crate::rules::params::LogprobsMode;
 
@@ -49,14 +53,17 @@ fn sample(input: &RowInput<'_>, out: Outputs<'_>) -> Result<TokenId, Fault> {
         return Err(Fault::NoCandidates);
     }
     let mut kept = ranked(&adjusted(sound_values(input.row), input));
-    let max = kept.first().ok_or(Fault::NoCandidates)?.value();
-    let softmax = Softmax { max, temperature: input.filter.temperature };
-
-    kept.retain(|&key| key >= input.filter.floor(max));
-    kept.truncate(input.filter.top_k.unwrap_or(usize::MAX));
-    if let Some(share) = input.filter.top_p {
-        kept.truncate(first_past(&kept, softmax, share.of(total(&kept, softmax)) - 1) + 1);
+    if kept.is_empty() {
+        return Err(Fault::NoCandidates);
     }
+    let Filter { temperature, min_p_offset, top_k, top_p, ref chain } = *input.filter;
+    let plain = [Some(Rule::MinP(min_p_offset)), top_k.map(Rule::TopK), top_p.map(Rule::TopP)];
+    for link in
+        chain.iter().copied().chain(plain.into_iter().flatten().map(|rule| Link { rule, temperature }))
+    {
+        filter(&mut kept, link, input.coin);
+    }
+    let softmax = Softmax { max: kept[0].value(), temperature };
 
     let mut by_id = kept.clone();
     by_id.sort_by_key(|key| key.id());
@@ -95,6 +102,34 @@ fn sample(input: &RowInput<'_>, out: Outputs<'_>) -> Result<TokenId, Fault> {
         }
     }
     Ok(token)
+}
+
+/// Applies one filter to the ranked tokens that are `left`.
+fn filter(left: &mut Vec<Key>, Link { rule, temperature }: Link, coin: u32) {
+    let (max, values) = (left[0].value(), left.iter().map(|key| key.value()));
+    let softmax = Softmax { max, temperature };
+    let whole = || total(left, softmax);
+    match rule {
+        Rule::MinP(offset) => left.retain(|&key| key >= min_p_cut(max, offset)),
+        Rule::TopK(k) => left.truncate(k),
+        Rule::TopP(share) => left.truncate(first_past(left, softmax, share.of(whole()) - 1) + 1),
+        Rule::TopNSigma(deviations) => {
+            let cut = sigma_cut(max, deviations, &Spread::of(max, values));
+            left.retain(|&key| key >= cut);
+        }
+        Rule::Typical(share) => {
+            let whole = whole();
+            let centre = Centre::new(softmax, whole, values.map(|value| softmax.moment(value)).sum());
+            left.sort_unstable_by_key(|&key| Reverse(centre.order(key)));
+            left.truncate(first_past(left, softmax, share.of(whole) - 1) + 1);
+            left.sort_unstable_by_key(|&key| Reverse(key));
+        }
+        Rule::Xtc { chance, threshold } => {
+            let need = threshold.map_or(0, |share| share.of(whole()));
+            let last = left.iter().rposition(|key| softmax.weight(key.value()) >= need);
+            left.drain(..last.filter(|_| u64::from(coin) < chance).unwrap_or(0));
+        }
+    }
 }
 
 /// With -inf for NaN and +inf.

@@ -9,7 +9,7 @@ use crate::logits::Row;
 use crate::rules::config::NanPolicy;
 use crate::rules::edits::TokenEdit;
 use crate::rules::end::Fault;
-use crate::rules::filters::Filter;
+use crate::rules::filters::{Filter, GREEDY};
 use crate::rules::masks::Masks;
 use crate::rules::penalties::Penalties;
 use crate::rules::wanted::Wanted;
@@ -25,8 +25,10 @@ pub(super) struct RowInput<'a> {
     pub penalties: Option<&'a Penalties>,
     /// In the order of their tokens.
     pub edits: &'a [TokenEdit],
-    pub filter: Filter,
+    pub filter: &'a Filter,
     pub random: u64,
+    /// XTC's. Only a filter with a chain needs it.
+    pub coin: u32,
     /// The token whose raw logprobs are wanted, in place of the one that is drawn.
     pub scored: Option<TokenId>,
     pub wanted: Wanted<'a>,
@@ -36,7 +38,6 @@ impl<'a> RowInput<'a> {
     /// Takes the best token of a row as it came.
     pub fn greedy(row: Row<'a>, nan_policy: NanPolicy) -> Self {
         let (masks, wanted) = Default::default();
-        let filter = Filter::GREEDY;
         Self {
             row,
             raw: None,
@@ -44,8 +45,9 @@ impl<'a> RowInput<'a> {
             masks,
             penalties: None,
             edits: &[],
-            filter,
+            filter: &GREEDY,
             random: 0,
+            coin: 0,
             scored: None,
             wanted,
         }

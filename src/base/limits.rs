@@ -41,3 +41,13 @@ pub const MAX_RUN_LENGTH: usize = 1024;
 pub const MAX_CHOICES: usize = 1024;
 /// Draft tokens that the engine proposes for one sequence in one step.
 pub const MAX_DRAFT_TOKENS: usize = 64;
+/// Token sequences in `dry_sequence_breakers`, those that its texts stand for included.
+pub const MAX_BREAKERS: usize = MAX_VOCAB_SIZE;
+/// Texts in `dry_sequence_breakers`.
+pub const MAX_BREAKER_TEXTS: usize = 128;
+/// Bytes in one of those texts.
+pub const MAX_BREAKER_BYTES: usize = 60;
+/// Tokens in one breaker, and in a thinking block's start marker or end marker.
+pub const MAX_MARKER_TOKENS: usize = 64;
+/// Tokens in the forced end of a thinking block.
+pub const MAX_FORCED_TOKENS: usize = 256;

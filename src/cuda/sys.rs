@@ -39,6 +39,14 @@ pub const LOGITGUARD_PASS_PROCESSED: u32 = 1;
 pub const LOGITGUARD_PASS_RAW: u32 = 2;
 pub const LOGITGUARD_ROW_PLAIN: u32 = 1;
 pub const LOGITGUARD_ROW_BAD_EDIT: u32 = 2;
+pub const LOGITGUARD_RULE_MIN_P: u32 = 0;
+pub const LOGITGUARD_RULE_TOP_K: u32 = 1;
+pub const LOGITGUARD_RULE_TOP_N_SIGMA: u32 = 2;
+pub const LOGITGUARD_RULE_TOP_P: u32 = 3;
+pub const LOGITGUARD_RULE_TYPICAL: u32 = 4;
+pub const LOGITGUARD_RULE_XTC: u32 = 5;
+pub const LOGITGUARD_MAX_PATTERN: u32 = 1024;
+pub const LOGITGUARD_MAX_FORCED: u32 = 256;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct logitguard_grid {
@@ -85,7 +93,7 @@ pub struct logitguard_touched {
     pub id: u32,
     pub count: u32,
     pub bias: f32,
-    pub in_prompt: u32,
+    pub in_prompt_until: u32,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
@@ -113,9 +121,59 @@ pub struct logitguard_edit {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct logitguard_link {
+    pub amount: u64,
+    pub chance: u64,
+    pub scale: f32,
+    pub reach: f32,
+    pub number: f32,
+    pub rule: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct logitguard_filter {
+    pub share: u64,
+    pub chain: logitguard_list,
+    pub temperature: f32,
+    pub scale: f32,
+    pub reach: f32,
+    pub min_p_offset: f32,
+    pub top_k: u32,
+    pub has_top_p: u32,
+    pub needs_sums: u32,
+    pub unused: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct logitguard_thinking {
+    pub filter: logitguard_filter,
+    pub start: logitguard_list,
+    pub end: logitguard_list,
+    pub forced_end: logitguard_list,
+    pub budget: u32,
+    pub ends_loops: u32,
+    pub block_start: u32,
+    pub loop_end: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct logitguard_repeats {
+    pub single_breakers: logitguard_list,
+    pub longer_breakers: logitguard_list,
+    pub matches: logitguard_list,
+    pub multiplier: f32,
+    pub base: f32,
+    pub allowed_length: u32,
+    pub dry_window: u32,
+    pub ngram_size: u32,
+    pub counted: u32,
+    pub break_end: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct logitguard_request {
     pub seed: u64,
-    pub share: u64,
+    pub filter: logitguard_filter,
     pub word_lists: u64,
     pub history: logitguard_list,
     pub touched: logitguard_list,
@@ -128,16 +186,14 @@ pub struct logitguard_request {
     pub guarded_ids: logitguard_list,
     pub loop_matches: logitguard_list,
     pub logprob_ids: logitguard_list,
-    pub temperature: f32,
-    pub scale: f32,
-    pub reach: f32,
-    pub min_p_offset: f32,
+    pub thinking: logitguard_list,
+    pub repeat_rules: logitguard_list,
     pub repetition: f32,
     pub frequency: f32,
     pub presence: f32,
-    pub top_k: u32,
-    pub has_top_p: u32,
     pub counts_output: u32,
+    pub window: u32,
+    pub weighs_view: u32,
     pub logprobs: u32,
     pub raw_logprobs: u32,
     pub entropy: u32,
@@ -163,9 +219,9 @@ pub struct logitguard_request {
 #[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct logitguard_step {
     pub masks: u64,
-    pub drafts: u64,
     pub results: u64,
     pub edits: u64,
+    pub repeats: u64,
     pub incidents: u64,
     pub mask_stride: u32,
     pub rows: u32,
@@ -189,6 +245,7 @@ pub struct logitguard_step_row {
 #[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct logitguard_row_extras {
     pub edits: logitguard_list,
+    pub repeats: logitguard_list,
     pub redraws: u32,
     pub flags: u32,
 }
@@ -242,6 +299,13 @@ pub struct logitguard_edit_args {
     pub row_count: u32,
     pub width: u32,
 }
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct logitguard_repeat_args {
+    pub step: *mut logitguard_step,
+    pub rows: u32,
+    pub width: u32,
+}
 unsafe extern "C" {
     pub fn logitguard_counter_slots() -> u32;
     pub fn logitguard_groups(width: u32) -> u32;
@@ -263,6 +327,10 @@ unsafe extern "C" {
     pub fn logitguard_sample_init(multiprocessors: u32, grid: *mut logitguard_grid) -> ::core::ffi::c_int;
     pub fn logitguard_order_edits(
         args: *const logitguard_edit_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> ::core::ffi::c_int;
+    pub fn logitguard_find_repeats(
+        args: *const logitguard_repeat_args,
         stream: *mut ::core::ffi::c_void,
     ) -> ::core::ffi::c_int;
     pub fn logitguard_sample(

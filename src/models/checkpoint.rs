@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+use super::chat::ChatTemplate;
 use super::config::Config;
 use super::cpu::Cpu;
 use super::weights::Weights;
-use super::{DownloadProgress, Llama, LoadError, Tokenizer, files, hub, tokenizer};
+use super::{DownloadProgress, Llama, LoadError, Tokenizer, files, hub, thinking, tokenizer};
 use crate::rules::params::generation_config::GenerationConfig;
 use crate::running::model::ModelSpec;
 
@@ -98,7 +99,7 @@ impl Checkpoint {
         Llama::load(ops, self.config.clone(), spec, &weights)
     }
 
-    /// The vocabulary, context and EOS ids, for those who run the weights with a model of their own.
+    /// The vocabulary, context, EOS ids and thinking markers, for those who run the weights with a model of their own.
     ///
     /// # Errors
     /// [`LoadError::Io`] or [`LoadError::Invalid`] for a damaged tokenizer or `generation_config.json`.
@@ -114,7 +115,13 @@ impl Checkpoint {
                 eos.push(id);
             }
         }
-        Ok(ModelSpec::new(vocab_size, self.config.max_seq_len).with_eos_token_ids(eos))
+        // The weights need no template, so a damaged one is for `load_tokenizer` to report.
+        let template = ChatTemplate::load(&self.dir).ok().flatten();
+        let markers =
+            self.encoder()?.and_then(|encoder| thinking::markers(encoder, template.as_ref(), vocab_size));
+        Ok(ModelSpec::new(vocab_size, self.config.max_seq_len)
+            .with_eos_token_ids(eos)
+            .with_thinking_markers(markers))
     }
 
     /// Reads the tokenizer and the chat template; `None` if there is no `tokenizer.json`.

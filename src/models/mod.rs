@@ -27,6 +27,7 @@ mod ops;
 mod portable;
 mod rope;
 mod special_tokens;
+mod thinking;
 mod token_bytes;
 mod tokenizer;
 mod weights;

@@ -1,6 +1,7 @@
 //! What the operator decides, for every request of a sampler.
 
 use super::degenerate::DegenerateTokens;
+use super::thinking::ThinkingMarkers;
 use crate::base::limits::{MAX_LOGPROBS, MAX_SEQ_LEN, MAX_SLOTS, MAX_STOP_IDS, MAX_THREADS, MAX_VOCAB_SIZE};
 use crate::base::{Error, Result, TokenId, check_count, check_ids, check_range};
 
@@ -39,6 +40,7 @@ pub struct SamplerConfig {
     degenerate_tokens: DegenerateTokens,
     degenerate_pinned: bool,
     keep_faulted_rows: bool,
+    thinking_markers: Option<ThinkingMarkers>,
 }
 
 impl SamplerConfig {
@@ -57,6 +59,7 @@ impl SamplerConfig {
             degenerate_tokens: DegenerateTokens::default(),
             degenerate_pinned: false,
             keep_faulted_rows: false,
+            thinking_markers: None,
         }
     }
 
@@ -109,6 +112,18 @@ impl SamplerConfig {
         self
     }
 
+    /// Sets how the model marks its thinking blocks. Default: none, and thinking parameters are refused.
+    #[must_use]
+    pub fn with_thinking_markers(mut self, markers: impl Into<Option<ThinkingMarkers>>) -> Self {
+        self.thinking_markers = markers.into();
+        self
+    }
+
+    /// How the model marks its thinking blocks.
+    pub fn thinking_markers(&self) -> Option<&ThinkingMarkers> {
+        self.thinking_markers.as_ref()
+    }
+
     getters! {
         /// The number of ids that may be drawn.
         vocab_size: usize;
@@ -133,6 +148,7 @@ impl SamplerConfig {
         check_range("threads", self.threads, 1..=MAX_THREADS)?;
         check_count("eos_token_ids", self.eos_token_ids.len(), MAX_STOP_IDS)?;
         check_ids("eos_token_ids", &self.eos_token_ids, self.vocab_size)?;
+        self.thinking_markers.iter().try_for_each(|markers| markers.validate(self.vocab_size))?;
         check_ids("degenerate token_ids", self.degenerate_tokens.token_ids(), self.vocab_size)
     }
 

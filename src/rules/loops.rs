@@ -4,6 +4,7 @@
 //! them. The output ends in `n` copies of a pattern when the counter has reached `n - 1` times its size. A token
 //! updates each counter once, so its cost depends neither on the number of copies nor on the output.
 
+use super::matches::find_matches;
 use super::params::RepetitionDetection;
 use crate::base::TokenId;
 
@@ -33,26 +34,10 @@ impl Loops {
         counters.fold(false, |found, (&matches, size)| found | (matches >= size * more))
     }
 
-    /// Sets the counters from the tokens alone, after a resume or a rollback. This is the Z algorithm on the
-    /// output read backwards. Within the furthest match so far, a size can start from the counter of a smaller
-    /// one, so no token is compared twice with success.
+    /// Sets the counters from the tokens alone, after a resume or a rollback.
     pub fn recount(&mut self, output: &[TokenId]) {
         let window = output.len().min(self.matches.len() * self.rule.min_count());
-        let back = |places: usize| output[output.len() - 1 - places];
-        let (mut best_size, mut reach) = (0, 0);
-        for size in 1..=self.matches.len() {
-            let mut matches = if size < reach {
-                (self.matches[size - best_size - 1] as usize).min(reach - size)
-            } else {
-                0
-            };
-            while size + matches < window && back(matches) == back(size + matches) {
-                matches += 1;
-            }
-            if size + matches > reach {
-                (best_size, reach) = (size, size + matches);
-            }
-            self.matches[size - 1] = matches as u32;
-        }
+        self.matches.fill(0);
+        find_matches(&output[output.len() - window..], &mut self.matches, |_, _| {});
     }
 }

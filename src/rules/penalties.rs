@@ -3,11 +3,15 @@
 //! They change only the *touched* tokens: those with a bias, or in the history. A request keeps a sorted
 //! table of these, and updates it with each new token, so a step never reads the history. A bit set over the
 //! vocabulary says which tokens are touched, and the set bits before a token give its place in the table.
+//!
+//! Under `repeat_last_n`, each new token also takes out the one that leaves the window.
 
 use fearless_simd::Level;
 
 use super::masks::{GROUP, has_bit, set_bit};
 use super::params::SamplingParams;
+use super::state::RequestState;
+use crate::base::limits::MAX_SEQ_LEN;
 use crate::base::simd::dispatch;
 use crate::base::{Result, TokenId, check_ids};
 
@@ -40,6 +44,14 @@ pub(crate) struct Penalties {
     pub counts: bool,
     /// Whether a logit can come out higher than it went in.
     pub may_raise: bool,
+    pub window: Option<Window>,
+}
+
+/// `repeat_last_n`.
+pub(crate) struct Window {
+    pub size: usize,
+    /// For each token of the prompt that was in the window, from the last one back: whether no copy follows it there.
+    last_copies: Vec<bool>,
 }
 
 impl Penalties {
@@ -55,13 +67,14 @@ impl Penalties {
     ) -> Result<Option<Self>> {
         let (repetition, frequency, presence) =
             (params.repetition_penalty(), params.frequency_penalty(), params.presence_penalty());
-        let counts = repetition != 1.0 || frequency != 0.0 || presence != 0.0;
+        let window = params.repeat_last_n().try_into().unwrap_or(usize::MAX);
+        let counts = window > 0 && (repetition != 1.0 || frequency != 0.0 || presence != 0.0);
         let biases = || params.logit_bias().filter(|&(_, bias)| bias != f32::NEG_INFINITY);
         if !counts && biases().next().is_none() {
             return Ok(None);
         }
-        let (prompt, output) =
-            (if repetition != 1.0 { prompt } else { &[] }, if counts { output } else { &[] });
+        let output = last(output, if counts { window } else { 0 });
+        let prompt = last(prompt, if repetition != 1.0 { window - output.len() } else { 0 });
         // This is only for the instructions that count bits and compare many ids at once.
         dispatch!(Level::new(), _simd => {
             let mut touched = vec![0; vocab_size.div_ceil(GROUP)];
@@ -100,6 +113,7 @@ impl Penalties {
                 presence,
                 counts,
                 may_raise: biases().any(|(_, bias)| bias > 0.0),
+                window: None,
             };
             for (id, bias) in biases() {
                 let index = penalties.index_of(id);
@@ -110,13 +124,51 @@ impl Penalties {
         })
     }
 
+    /// As [`new`](Self::new), for a request that goes on: its window will follow its history.
+    pub fn sliding(state: &RequestState, vocab_size: usize, reserved: usize) -> Result<Option<Self>> {
+        let mut penalties = Self::new(&state.params, (state.prompt(), state.output()), vocab_size, reserved)?;
+        if let (Some(penalties), Ok(size)) = (&mut penalties, usize::try_from(state.params.repeat_last_n()))
+            && penalties.counts
+            && size < MAX_SEQ_LEN
+        {
+            let counted =
+                if penalties.repetition != 1.0 { size.saturating_sub(state.output().len()) } else { 0 };
+            let mut seen = vec![false; penalties.ids.len()];
+            let is_new = |&id: &TokenId| !std::mem::replace(&mut seen[penalties.index_of(id)], true);
+            let last_copies = state.prompt().iter().rev().take(counted).map(is_new).collect();
+            penalties.window = Some(Window { size, last_copies });
+        }
+        Ok(penalties)
+    }
+
+    /// Takes in the last token of the history.
+    pub fn push(&mut self, state: &RequestState) {
+        let tokens = &state.tokens;
+        self.count(tokens[tokens.len() - 1]);
+        let Some(window) = &self.window else { return };
+        let Some(leaving) = tokens.len().checked_sub(window.size + 1) else { return };
+        if leaving >= state.prompt_len {
+            self.uncount(tokens[leaving]);
+        } else if window.last_copies.get(state.prompt_len - 1 - leaving) == Some(&true) {
+            let index = self.index_of(tokens[leaving]);
+            self.tallies[index] &= !IN_PROMPT;
+        }
+    }
+
+    /// Under a window, the position of the last copy of each token of the prompt that has been in it.
+    #[cfg(feature = "cuda")]
+    pub fn last_copies(&self, state: &RequestState) -> impl Iterator<Item = usize> {
+        let flags = self.window.iter().flat_map(|window| &window.last_copies);
+        (0..state.prompt_len).rev().zip(flags).filter_map(|(position, &is_last)| is_last.then_some(position))
+    }
+
     /// Whether a penalty, and not only a bias, can raise a logit.
     pub fn rewards_repeats(&self) -> bool {
         self.repetition < 1.0 || self.frequency < 0.0 || self.presence < 0.0
     }
 
     /// Notes one more copy of `id` in the output.
-    pub fn count(&mut self, id: TokenId) {
+    fn count(&mut self, id: TokenId) {
         if !self.counts {
             return;
         }
@@ -140,7 +192,7 @@ impl Penalties {
     }
 
     #[inline(always)]
-    fn index_of(&self, id: TokenId) -> usize {
+    pub fn index_of(&self, id: TokenId) -> usize {
         place(&self.touched, &self.starts, id)
     }
 
@@ -184,6 +236,10 @@ impl Penalties {
 fn place(touched: &[u64], starts: &[u32], id: TokenId) -> usize {
     let (group, lane) = (id as usize / GROUP, id as usize % GROUP);
     (starts[group] + (touched[group] & ((1 << lane) - 1)).count_ones()) as usize
+}
+
+fn last(tokens: &[TokenId], count: usize) -> &[TokenId] {
+    &tokens[tokens.len().saturating_sub(count)..]
 }
 
 /// `len` zeros, with `room` for more.

@@ -6,10 +6,12 @@ use super::filters::Filter;
 use super::loops::Loops;
 use super::params::SamplingParams;
 use super::penalties::Penalties;
+use super::repeats::Repeats;
 use super::state::RequestState;
+use super::thinking::Thinking;
 use super::{masks, stop_rules};
-use crate::base::arith::philox::redrawn_word;
-use crate::base::limits::{MAX_RUN_LENGTH, MAX_WORD_TOKENS};
+use crate::base::arith::philox::{coin, redrawn_word};
+use crate::base::limits::{MAX_MARKER_TOKENS, MAX_RUN_LENGTH, MAX_WORD_TOKENS};
 use crate::base::{Error, Result, TokenId, check_ids, in_default_mode};
 
 /// Output tokens for which admission makes room, so that steps need not allocate. Longer outputs
@@ -23,6 +25,8 @@ pub(crate) struct Request {
     /// The tokens that the parameters allow, as a bit set.
     pub allowed: Option<Vec<u64>>,
     pub loops: Loops,
+    pub repeats: Option<Repeats>,
+    pub thinking: Option<Box<Thinking>>,
     /// Generated tokens that the state leaves out. Only a request [for one token](Self::for_one_token) has any.
     pub skipped: usize,
 }
@@ -42,8 +46,7 @@ impl Request {
         }
         let reserved = room.min(RESERVED_OUTPUT);
         state.tokens.reserve(reserved);
-        let (params, history) = (&state.params, (state.prompt(), state.output()));
-        let penalties = in_default_mode(|| Penalties::new(params, history, config.vocab_size(), reserved))?;
+        let penalties = in_default_mode(|| Penalties::sliding(&state, config.vocab_size(), reserved))?;
         Ok(Self::with_penalties(state, penalties, config))
     }
 
@@ -53,6 +56,9 @@ impl Request {
             penalties,
             allowed: masks::allowed_set(&state.params, config.vocab_size()),
             loops: Loops::new(state.params.repetition_detection(), state.output()),
+            repeats: Repeats::new(&state.params, &state.tokens),
+            thinking: (state.params.needs_markers().and(config.thinking_markers()))
+                .map(|markers| Box::new(Thinking::new(&state, markers, config.vocab_size()))),
             skipped: 0,
             state,
         })
@@ -60,7 +66,7 @@ impl Request {
 
     /// A request that will draw only the token after `position` generated ones, which `history` ends in.
     ///
-    /// Apart from the penalties, every rule looks only at the last tokens. So the state gets only those, and its
+    /// Apart from the penalties, most rules look only at the last tokens. So the state gets only those, and its
     /// limits on length are lowered by what it leaves out.
     pub fn for_one_token(
         params: &SamplingParams,
@@ -75,9 +81,10 @@ impl Request {
 
         let rule = params.repetition_detection().unwrap_or_default();
         let seen = (rule.pattern_sizes().end() * rule.min_count()).max(MAX_WORD_TOKENS).max(MAX_RUN_LENGTH);
-        // An incident must hold the whole history.
-        let tail =
-            if config.keep_faulted_rows() { history } else { &history[history.len().saturating_sub(seen)..] };
+        let seen = seen.max(in_default_mode(|| Repeats::reach(params)).saturating_add(MAX_MARKER_TOKENS));
+        // An incident must hold the whole history, and a thinking block may have begun anywhere.
+        let is_whole = config.keep_faulted_rows() || params.needs_markers().is_some();
+        let tail = if is_whole { history } else { &history[history.len().saturating_sub(seen)..] };
         // The first test runs on vectors.
         if tail.iter().fold(false, |past, &id| past | (id >= config.vocab_size() as u32)) {
             check_ids("the history", tail, config.vocab_size())?;
@@ -95,13 +102,31 @@ impl Request {
         Ok(Self { skipped, ..Self::with_penalties(state, penalties, config) })
     }
 
-    /// The random word for the next token.
-    pub fn random_word(&self, redraws: u32) -> u64 {
-        let position = (self.skipped + self.state.output().len()) as u32;
-        redrawn_word(self.state.seed(), position, redraws, self.state.child_index)
+    fn position(&self) -> u32 {
+        (self.skipped + self.state.output().len()) as u32
     }
 
-    /// Adds forced tokens, up to the first that ends the request.
+    /// The random word for the next token.
+    pub fn random_word(&self, redraws: u32) -> u64 {
+        redrawn_word(self.state.seed(), self.position(), redraws, self.state.child_index)
+    }
+
+    /// XTC's coin for the next token.
+    pub fn coin(&self) -> u32 {
+        coin(self.state.seed(), self.position(), self.state.child_index)
+    }
+
+    /// The filter for the next token.
+    pub fn current_filter(&self) -> &Filter {
+        self.thinking.as_ref().filter(|it| it.block_start().is_some()).map_or(&self.filter, |it| &it.filter)
+    }
+
+    /// The next token, if a thinking block is being closed.
+    pub fn forced(&self, config: &SamplerConfig) -> Option<TokenId> {
+        self.thinking.as_ref()?.forced(&self.state.tokens, config.thinking_markers()?)
+    }
+
+    /// Adds tokens that were chosen elsewhere, up to the first that ends the request.
     pub fn append(&mut self, tokens: &[TokenId], config: &SamplerConfig) {
         for &token in tokens {
             if self.state.end.is_some() {
@@ -115,9 +140,15 @@ impl Request {
     pub fn push(&mut self, token: TokenId, config: &SamplerConfig) {
         self.state.tokens.push(token);
         if let Some(penalties) = &mut self.penalties {
-            penalties.count(token);
+            penalties.push(&self.state);
         }
-        let in_loop = self.loops.push(self.state.output());
+        if let Some(repeats) = &mut self.repeats {
+            repeats.push(&self.state.params, &self.state.tokens);
+        }
+        let mut in_loop = self.loops.push(self.state.output());
+        if let (Some(thinking), Some(markers)) = (&mut self.thinking, config.thinking_markers()) {
+            in_loop = thinking.push(&self.state.tokens, in_loop, markers);
+        }
         self.state.end = stop_rules::check(&self.state, token, in_loop, config);
     }
 
@@ -138,11 +169,22 @@ impl Request {
             return;
         }
         for token in self.state.tokens.drain(self.state.prompt_len + len..) {
-            if let Some(penalties) = &mut self.penalties {
+            if let Some(penalties @ Penalties { window: None, .. }) = &mut self.penalties {
                 penalties.uncount(token);
             }
         }
+        in_default_mode(|| {
+            if self.penalties.as_ref().is_some_and(|penalties| penalties.window.is_some()) {
+                let reserved = self.state.room(config).min(RESERVED_OUTPUT);
+                let penalties = Penalties::sliding(&self.state, config.vocab_size(), reserved);
+                self.penalties = penalties.expect("every id of the history has been checked");
+            }
+            self.repeats = Repeats::new(&self.state.params, &self.state.tokens);
+        });
         self.loops.recount(self.state.output());
+        if let (Some(thinking), Some(markers)) = (&mut self.thinking, config.thinking_markers()) {
+            thinking.recount(&self.state, markers);
+        }
         self.state.end = (self.state.room(config) == 0).then_some(End::Finish(Finish::Length));
     }
 }

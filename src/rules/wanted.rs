@@ -1,7 +1,7 @@
 //! What a request wants to know of each row besides its token.
 
 use super::config::SamplerConfig;
-use super::params::{LogprobsMode, SamplingParams};
+use super::params::{FilterName, LogprobsMode, SamplingParams};
 use crate::base::TokenId;
 
 #[derive(Clone, Copy, Default)]
@@ -18,14 +18,16 @@ pub(crate) struct Wanted<'a> {
 
 impl<'a> Wanted<'a> {
     pub fn new(params: &'a SamplingParams, config: &SamplerConfig) -> Self {
-        // A top_k bounds the set, so a result needs no more room than that.
-        let top_k = usize::try_from(params.top_k()).ok().filter(|&k| k > 0).unwrap_or(usize::MAX);
+        // A top_k that always applies bounds the set, so a result needs no more room than that.
+        let applies = || params.samplers().contains(&FilterName::TopK) && params.thinking_params().is_none();
+        let top_k =
+            || usize::try_from(params.top_k()).ok().filter(|&k| k > 0 && applies()).unwrap_or(usize::MAX);
         Self {
             top: params.logprobs(),
             token_ids: params.logprob_token_ids(),
             mode: params.logprobs_mode(),
             entropy: params.return_entropy(),
-            kept: params.return_kept().then(|| top_k.min(config.max_kept()).min(config.vocab_size())),
+            kept: params.return_kept().then(|| top_k().min(config.max_kept()).min(config.vocab_size())),
         }
     }
 

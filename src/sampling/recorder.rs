@@ -133,7 +133,12 @@ fn case_file(incident: &Incident, name: &str) -> String {
         .with_return_entropy(false)
         .with_return_kept(false);
     let edits = Vec::from_iter(incident.edits().map(|edit| (edit.token(), Delta(edit.delta()))));
+    let thinking = params.needs_markers().and(config.thinking_markers());
     let newer_keys = [
+        (
+            "thinking",
+            thinking.map(|it| json!({"start": it.start(), "end": it.end(), "forced_end": it.forced_end()})),
+        ),
         ("raw_logits", incident.raw_logits().map(|_| row("raw_logits"))),
         ("edits", (!edits.is_empty()).then(|| json!(edits))),
         ("redraws", (incident.redraws() > 0).then(|| json!(incident.redraws()))),

@@ -6,6 +6,7 @@ mod baseline;
 mod common;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod filters;
 mod generate;
 mod health;
 mod hunt;

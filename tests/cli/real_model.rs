@@ -71,6 +71,19 @@ fn stop_strings_cut_where_vllm_cuts_with_and_without_drafts() {
 }
 
 #[test]
+fn a_prompt_that_loops_under_greedy_stops_looping_with_dry() {
+    let request = |dry_multiplier| {
+        let rule = json!({"max_pattern_size": 12, "min_count": 4});
+        let params = json!({"dry_multiplier": dry_multiplier, "repetition_detection": rule});
+        json!({"prompt": "The cat sat on the mat. The cat sat on the mat. The cat", "params": params})
+    };
+    let args =
+        ["generate", "--input", "-", "--raw", "--temperature", "0", "--max-tokens", "80", "--ignore-eos"];
+    let lines = logitguard(&args, jsonl([0.0, 0.8].map(request))).exited(0).lines();
+    assert_eq!([0, 1].map(|at| lines[at]["finish_reason"].clone()), ["repetition", "length"], "{lines:?}");
+}
+
+#[test]
 fn the_answer_streams_to_stdout_and_the_speed_to_stderr() {
     let case = &read_jsonl("greedy.jsonl")[0];
     let run = logitguard(&["generate", case["prompt"].as_str().unwrap(), "--temperature", "0"], "").exited(0);

@@ -12,6 +12,7 @@ mod support;
 
 mod admission;
 mod captures;
+mod chains;
 mod contexts;
 mod costs;
 mod edits;
@@ -22,6 +23,7 @@ mod inputs;
 mod outputs;
 mod paths;
 mod random;
+mod repeats;
 mod spans;
 mod wide;
 

@@ -6,9 +6,10 @@ use logitguard::{Element, LogprobsMode, NanPolicy, SamplingParams};
 use crate::Twins;
 use crate::common::cuda::Device;
 use crate::common::{Rng, RowKind};
+use crate::scenes::{with_chain, with_repeats};
 use crate::support::listing;
 
-const CASES: u64 = 150;
+const CASES: u64 = 180;
 
 fn random_params(rng: &mut Rng, width: usize) -> SamplingParams {
     let mut params = SamplingParams::new()
@@ -30,6 +31,12 @@ fn random_params(rng: &mut Rng, width: usize) -> SamplingParams {
     }
     if rng.one_in(8) {
         params = params.with_allowed_token_ids((0..width as u32).step_by(rng.pick(&[2, 300])));
+    }
+    if rng.one_in(3) {
+        params = with_chain(params, rng);
+    }
+    if rng.one_in(5) {
+        params = with_repeats(params, &[0, width as u32 / 2], rng);
     }
     match rng.below(3) {
         0 => params,

@@ -22,6 +22,7 @@ mod processors;
 mod refusals;
 #[cfg(feature = "serde")]
 mod registry;
+mod repeats;
 mod runner;
 mod scripted;
 mod stops;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use logitguard::engine::Grammar;
 use logitguard::model::{Batch, KvLayout, Model, ModelSpec, Sequence};
 use logitguard::text::Vocabulary;
-use logitguard::{BoxError, DegenerateTokens, Logits, TokenId};
+use logitguard::{BoxError, DegenerateTokens, Logits, ThinkingMarkers, TokenId};
 
 /// Wide enough for a grammar mask of two words.
 pub const VOCAB: usize = 40;
@@ -173,7 +173,12 @@ impl Scripted {
 impl Model for Scripted {
     fn spec(&self) -> ModelSpec {
         let declared = DegenerateTokens::new([PAD, TILDE]).unwrap().with_run_length(RUN).unwrap();
-        ModelSpec::new(VOCAB, CONTEXT).with_eos_token_ids([EOS]).with_degenerate_tokens(declared)
+        ModelSpec::new(VOCAB, CONTEXT)
+            .with_eos_token_ids([EOS])
+            .with_degenerate_tokens(declared)
+            .with_thinking_markers(
+                ThinkingMarkers::new([B, C], [id("h")]).with_forced_end([id("g"), id("h")]),
+            )
     }
 
     fn allocate_kv(&mut self, layout: KvLayout) -> Result<(), BoxError> {

@@ -50,7 +50,14 @@ fn stops(count: usize, bytes: usize) -> Vec<String> {
 type Setter = fn(SamplingParams, usize) -> SamplingParams;
 
 /// Each sets a parameter to its limit, times the given factor.
-const PARAMETERS: [(&str, Setter); 10] = [
+const PARAMETERS: [(&str, Setter); 11] = [
+    ("dry_sequence_breakers", |it, by| {
+        let words = (0..(MAX_BREAKERS * by) as u32).map(|index| [index % 4096, 1 + index / 4096 % 4096]);
+        it.with_dry_multiplier(0.1)
+            .with_dry_base(1.0)
+            .with_dry_penalty_last_n(-1)
+            .with_dry_sequence_breakers(words)
+    }),
     ("logit_bias", |it, by| it.with_logit_bias((0..(MAX_LOGIT_BIASES * by) as u32).map(|id| (id, 100.0)))),
     ("allowed_token_ids", |it, by| {
         it.with_allowed_token_ids((0..MAX_VOCAB_SIZE * by).map(|id| (id % WIDTH) as u32))

@@ -12,6 +12,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use crate::common::{Rng, RowKind};
+use crate::scenes::{with_chain, with_repeats};
 use crate::support::{Seen, cases, fast_backends, listing, run_one};
 
 #[derive(Clone, Debug)]
@@ -112,7 +113,7 @@ fn encode(bytes: &mut Vec<u8>, values: &[f32], dtype: Dtype) {
     }
 }
 
-/// Adds lists of ids and a history. Half of the ids are among the row's best, where they matter.
+/// Adds lists of ids, rarer rules and a history. Half of the ids are among the row's best, where they matter.
 fn with_ids(mut params: SamplingParams, row: &[f32], rng: &mut Rng) -> RequestState {
     let mut best: Vec<TokenId> = (0..row.len() as TokenId).collect();
     let count = row.len().min(6);
@@ -139,6 +140,12 @@ fn with_ids(mut params: SamplingParams, row: &[f32], rng: &mut Rng) -> RequestSt
     }
     if rng.one_in(5) {
         params = params.with_stop_token_ids(some(rng, 3)).with_min_tokens(rng.below(40));
+    }
+    if rng.one_in(3) {
+        params = with_chain(params, rng);
+    }
+    if rng.one_in(6) {
+        params = with_repeats(params, &best[..count], rng);
     }
     let (mut prompt, mut output) = (some(rng, 300), some(rng, 30));
     if rng.one_in(3) {
@@ -271,6 +278,7 @@ proptest! {
 fn rows_of_the_largest_vocabulary_give_the_oracles_bits() {
     let params = SamplingParams::new().with_seed(3).with_logprobs(3);
     let requests = vec![
+        (RowKind::Uniform, params.clone().with_top_n_sigma(3.0).with_typical_p(0.99), 4),
         (RowKind::Constant, params.clone().with_top_p(0.999), 1),
         (RowKind::NarrowBandWithOutlier, params.clone().with_top_k(700_001).with_top_p(0.9), 2),
         (RowKind::Real, params.with_temperature(1e6).with_logprobs_mode(LogprobsMode::Processed), 3),

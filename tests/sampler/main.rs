@@ -8,22 +8,26 @@ mod scenes;
 mod support;
 
 mod agreement;
+mod chains;
 mod distribution;
 mod drafts;
 mod edits;
 mod filters;
 mod float_mode;
 mod guard;
+mod histories;
 mod layers;
 mod life_cycle;
 mod penalties;
 mod queries;
 mod refusals;
+mod repeats;
 mod scoring;
 mod seeds;
 mod steps;
 mod stop_model;
 #[cfg(feature = "serde")]
 mod stored;
+mod thinking;
 #[cfg(feature = "serde")]
 mod vectors;

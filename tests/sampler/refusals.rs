@@ -16,6 +16,10 @@ fn new() -> SamplingParams {
     SamplingParams::new()
 }
 
+fn breaking(words: Vec<Vec<TokenId>>) -> SamplingParams {
+    new().with_dry_multiplier(1.0).with_dry_sequence_breakers(words)
+}
+
 /// What is taken must also sample, and what is refused must take no slot.
 #[track_caller]
 fn assert_limit<T: std::fmt::Debug>(
@@ -39,7 +43,12 @@ fn assert_limit<T: std::fmt::Debug>(
 #[test]
 fn numbers_are_refused_just_past_their_range_and_when_not_finite() {
     type Setter = fn(SamplingParams, f32) -> SamplingParams;
-    let ranges: [(&str, Setter, f32, f32); 6] = [
+    let ranges: [(&str, Setter, f32, f32); 11] = [
+        ("typical_p", SamplingParams::with_typical_p, 0.0, 1.0),
+        ("xtc_probability", SamplingParams::with_xtc_probability, 0.0, 1.0),
+        ("xtc_threshold", SamplingParams::with_xtc_threshold, 0.0, 1.0),
+        ("dry_multiplier", SamplingParams::with_dry_multiplier, 0.0, f32::MAX),
+        ("dry_base", SamplingParams::with_dry_base, 1.0, f32::MAX),
         ("temperature", SamplingParams::with_temperature, 0.0, 1e6),
         ("top_p", SamplingParams::with_top_p, 0.0, 1.0),
         ("min_p", SamplingParams::with_min_p, 0.0, 1.0),
@@ -54,11 +63,33 @@ fn numbers_are_refused_just_past_their_range_and_when_not_finite() {
     }
     let (taken, refused) = ([100.0, -1e9, f32::NEG_INFINITY], [100f32.next_up(), f32::NAN, f32::INFINITY]);
     assert_limit("logit_bias", |&bias| new().with_logit_bias([(0, 1.0), (1, bias)]), &taken, &refused);
+    let (taken, refused) = ([-1.0, 0.0, f32::MAX], [-0.5, -2.0, f32::NAN, f32::INFINITY]);
+    assert_limit("top_n_sigma", |&n| new().with_top_n_sigma(n), &taken, &refused);
+}
+
+#[test]
+fn an_order_is_refused_with_a_name_twice_or_a_penalty_behind_a_filter() {
+    use logitguard::FilterName::*;
+    let taken = [vec![], vec![Dry, Penalties, Xtc, Temperature]];
+    let refused = [vec![TopK, TopP, TopK], vec![Dry, Dry], vec![TopK, Penalties]];
+    assert_limit("samplers", |order| new().with_samplers(order.clone()), &taken, &refused);
 }
 
 #[test]
 fn counts_are_refused_just_past_their_range() {
     assert_limit("top_k", |&k| new().with_top_k(k), &[-1, 0, 1, i64::MAX], &[-2, i64::MIN]);
+    let (dry, taken, refused) = (|| new().with_dry_multiplier(1.0), [-1, 0, i64::MAX], [-2, i64::MIN]);
+    assert_limit(
+        "repeat_last_n",
+        |&n| new().with_presence_penalty(1.0).with_repeat_last_n(n),
+        &taken,
+        &refused,
+    );
+    assert_limit("dry_penalty_last_n", |&n| dry().with_dry_penalty_last_n(n), &taken, &refused);
+    assert_limit("thinking_token_budget", |&n| new().with_thinking_token_budget(n), &[-1], &[-2, 0]);
+    let (taken, refused) = ([0, MAX_SEQ_LEN], [MAX_SEQ_LEN + 1, usize::MAX]);
+    assert_limit("dry_allowed_length", |&n| dry().with_dry_allowed_length(n), &taken, &refused);
+    assert_limit("no_repeat_ngram_size", |&n| new().with_no_repeat_ngram_size(n), &taken, &refused);
     assert_limit("logprobs", |&n| new().with_logprobs(n), &[0, 20], &[21, usize::MAX]);
     assert_limit("max_tokens", |&n| new().with_max_tokens(n), &[1, usize::MAX], &[0]);
     assert_limit("min_tokens", |&n| new().with_max_tokens(5).with_min_tokens(n), &[5], &[6, usize::MAX]);
@@ -75,6 +106,7 @@ fn an_id_past_the_vocabulary_is_refused_in_every_list() {
     let (taken, refused) = (&[LAST], &[LAST + 1, TokenId::MAX]);
     assert_limit("logit_bias", |&id| new().with_logit_bias([(id, 1.0)]), taken, refused);
     assert_limit("allowed_token_ids", |&id| new().with_allowed_token_ids([0, id]), taken, refused);
+    assert_limit("dry_sequence_breakers", |&id| breaking(vec![vec![id]]), taken, refused);
     assert_limit("bad_words", |&id| new().with_bad_words([[id, 0]]), taken, refused);
     assert_limit("stop_token_ids", |&id| new().with_stop_token_ids([id]).with_min_tokens(1), taken, refused);
     assert_limit("stop_words", |&id| new().with_stop_words([StopWord::spanning([0, id])]), taken, refused);
@@ -89,6 +121,8 @@ fn lists_are_refused_one_entry_past_their_limit() {
     check("logit_bias", MAX_LOGIT_BIASES, true, |len| new().with_logit_bias((0..).zip(vec![1.0; len])));
     check("allowed_token_ids", MAX_VOCAB_SIZE, false, |len| new().with_allowed_token_ids(vec![0; len]));
     check("stop_token_ids", MAX_STOP_IDS, true, |len| new().with_stop_token_ids(vec![0; len]));
+    check("dry_sequence_breakers", MAX_BREAKERS, true, |len| breaking(vec![vec![0]; len]));
+    check("dry_sequence_breakers", MAX_MARKER_TOKENS, false, |len| breaking(vec![vec![0; len]]));
     check("bad_words", MAX_WORDS, true, |len| new().with_bad_words(vec![[0]; len]));
     check("bad_words", MAX_WORD_TOKENS, false, |len| new().with_bad_words([vec![0; len]]));
     check("stop_words", MAX_WORDS, true, |len| new().with_stop_words(vec![StopWord::spanning([0]); len]));

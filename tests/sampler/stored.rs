@@ -2,8 +2,8 @@
 //! what users have kept: they must go on opening, so they are never written again.
 
 use logitguard::{
-    End, Fault, Finish, LogprobsMode, NanPolicy, RepetitionDetection, RequestState, Sampler, SamplerConfig,
-    SamplingParams, StopWord,
+    End, Fault, FilterName, Finish, LogprobsMode, LoopAction, NanPolicy, RepetitionDetection, RequestState,
+    Sampler, SamplerConfig, SamplingParams, StopWord, ThinkingMarkers, ThinkingParams,
 };
 use serde_json::{Value, from_value, json, to_value};
 
@@ -123,20 +123,22 @@ fn version_2_opens_in_both_encodings() {
 #[test]
 fn the_stored_request_sets_every_parameter() {
     let (stored, defaults) = (stored_json(), to_value(SamplingParams::new()).unwrap());
-    let newer: Value = serde_json::from_str(&stored_version_2()).unwrap();
+    let newer =
+        ["request", "filters"].map(|name| serde_json::from_str::<Value>(&stored_version_2(name)).unwrap());
     for (key, _) in SamplingParams::keys() {
-        let value = stored["v1"]["params"].get(key).or(newer["v2"]["params"].get(key));
+        let value =
+            stored["v1"]["params"].get(key).or(newer.iter().find_map(|it| it["v2"]["params"].get(key)));
         assert!(value.is_some_and(|value| *value != defaults[key]), "{key}");
     }
 }
 
-fn stored_version_2() -> String {
-    std::fs::read_to_string(data_path("stored/request-v2.json")).unwrap()
+fn stored_version_2(name: &str) -> String {
+    std::fs::read_to_string(data_path(&format!("stored/{name}-v2.json"))).unwrap()
 }
 
 #[test]
 fn a_stored_request_of_version_2_opens_whole_and_is_written_the_same() {
-    let state: RequestState = serde_json::from_str(&stored_version_2()).unwrap();
+    let state: RequestState = serde_json::from_str(&stored_version_2("request")).unwrap();
     let params =
         SamplingParams::new().with_seed(7).with_logit_bias([(3, f32::NEG_INFINITY), (4, -1e9), (5, 0.5)]);
     let params = params.with_return_entropy(true).with_logprob_token_ids([9, 2]).with_return_kept(true);
@@ -144,10 +146,42 @@ fn a_stored_request_of_version_2_opens_whole_and_is_written_the_same() {
         (state.params(), state.end()),
         (&params, Some(End::Fault(Fault::TooManyKept { max_kept: 2 })))
     );
-    assert_eq!(serde_json::to_string(&state).unwrap(), stored_version_2().trim_end());
+    assert_eq!(serde_json::to_string(&state).unwrap(), stored_version_2("request").trim_end());
     let bytes = postcard::to_stdvec(&state).unwrap();
     assert_eq!((bytes[0], &bytes[bytes.len() - 4..]), (1, &[1, 1, 7, 2][..]));
     assert_eq!(postcard::from_bytes::<RequestState>(&bytes).unwrap(), state);
+}
+
+#[test]
+fn stored_filters_open_whole_are_written_the_same_and_resume_to_their_pinned_tokens() {
+    let state: RequestState = serde_json::from_str(&stored_version_2("filters")).unwrap();
+    let order = [FilterName::TopNSigma, FilterName::Temperature, FilterName::Xtc, FilterName::TypicalP];
+    let params = SamplingParams::new()
+        .with_seed(7)
+        .with_presence_penalty(0.5)
+        .with_repetition_detection(RepetitionDetection::new(1..=2, 4).with_action(LoopAction::EndThinking))
+        .with_top_n_sigma(2.5)
+        .with_typical_p(0.75)
+        .with_xtc_probability(0.5)
+        .with_xtc_threshold(0.0625)
+        .with_samplers(order)
+        .with_repeat_last_n(4)
+        .with_no_repeat_ngram_size(3)
+        .with_dry_multiplier(0.75)
+        .with_dry_base(2.0)
+        .with_dry_allowed_length(1)
+        .with_dry_penalty_last_n(-1)
+        .with_dry_sequence_breakers([vec![30], vec![31, 32]])
+        .with_thinking_token_budget(5)
+        .with_thinking_params(ThinkingParams::new().with_temperature(3.0));
+    assert_eq!(state.params(), &params);
+    assert_eq!(serde_json::to_string(&state).unwrap(), stored_version_2("filters").trim_end());
+    assert_eq!(postcard::from_bytes::<RequestState>(&postcard::to_stdvec(&state).unwrap()).unwrap(), state);
+    let row: Vec<f32> = (0..WIDTH).map(|id| id as f32 / 8.0).collect();
+    for mut sampler in samplers(config().with_thinking_markers(ThinkingMarkers::new([1], [2]))) {
+        let slot = sampler.resume(&state).unwrap();
+        assert_eq!(generate(&mut sampler, slot, &row, 12), [35, 17, 25, 38, 2, 35, 31, 39, 25, 38, 38, 35]);
+    }
 }
 
 #[test]
@@ -158,6 +192,11 @@ fn each_value_that_the_first_release_cannot_read_makes_version_2() {
     assert!(is_newer(plain().with_logit_bias([(0, -100.5)])));
     assert!(is_newer(plain().with_return_entropy(true)) && is_newer(plain().with_return_kept(true)));
     assert!(is_newer(plain().with_logprob_token_ids([0])));
+    let filters: Value = serde_json::from_str(&stored_version_2("filters")).unwrap();
+    for (key, value) in filters["v2"]["params"].as_object().unwrap() {
+        let is_old = ["seed", "presence_penalty"].contains(&key.as_str());
+        assert_eq!(is_newer(from_value(json!({key: value})).unwrap()), !is_old, "{key}");
+    }
 }
 
 #[test]
@@ -269,6 +308,9 @@ fn an_unknown_key_is_named_at_any_depth() {
         json!({"repetition_detection": {"typo": 1}}),
         json!({"stop_words": [{"token_ids": [1], "typo": 1}]}),
         json!({"logprobs_mode": "typo"}),
+        json!({"samplers": ["top_k", "typo"]}),
+        json!({"thinking_params": {"typo": 1}}),
+        json!({"repetition_detection": {"action": "typo"}}),
     ] {
         let error = from_value::<SamplingParams>(text).unwrap_err().to_string();
         assert!(error.contains("`typo`"), "{error}");

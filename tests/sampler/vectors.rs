@@ -7,7 +7,7 @@ use logitguard::{
 use serde_json::{Value, from_value};
 
 use crate::common::{BACKENDS, ids, read_jsonl, real_row};
-use crate::support::{invalid_field, list_kept, listing, one_hot, run, samplers};
+use crate::support::{Seen, invalid_field, list_kept, listing, one_hot, run, samplers};
 
 fn count(value: &Value) -> Option<usize> {
     value.as_u64().map(|count| count as usize)
@@ -37,6 +37,7 @@ fn check_sampling(file: &str) {
         let (row, expect) = (row(&case["logits"]), &case["expect"]);
         let params: SamplingParams = from_value(case["params"].clone()).unwrap();
         let vocab_size = count(&case["vocab_size"]).unwrap_or(row.len());
+        let mut oracles = None;
         for &backend in BACKENDS.iter() {
             let name = format!("{} on {backend:?}", case["name"]);
             let mut sampler = Sampler::new(backend, listing(vocab_size)).unwrap();
@@ -46,6 +47,9 @@ fn check_sampling(file: &str) {
                 continue;
             }
             let outcome = outcome.unwrap();
+            if params.seed().is_some() {
+                assert_eq!(oracles.get_or_insert(Seen::from(&outcome)), &Seen::from(&outcome), "{name}");
+            }
             assert_eq!(outcome.tokens().err().map(|fault| fault.code()), expect["error"].as_str(), "{name}");
             assert_eq!(outcome.nan_count(), count(&expect["nan_count"]).unwrap_or(0), "{name}");
             let Ok(tokens) = outcome.tokens() else { continue };
@@ -75,6 +79,11 @@ fn check_sampling(file: &str) {
 #[test]
 fn real_rows_sample_as_recorded() {
     check_sampling("sampling.jsonl");
+}
+
+#[test]
+fn filters_and_repeats_sample_as_recorded() {
+    check_sampling("filters.jsonl");
 }
 
 #[test]

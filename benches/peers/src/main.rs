@@ -11,13 +11,13 @@ use std::error::Error;
 use std::fs;
 use std::time::Duration;
 
+use logitguard::SamplingParams;
 use rounds::Rounds;
-use samplers::Case;
 use serde_json::{Value, json};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-const USAGE: &str = "expected `rows FILE WIDTH` or `logitguard|candle FILE WIDTH TEMPERATURE TOP_K TOP_P`";
+const USAGE: &str = "expected `rows FILE WIDTH` or `logitguard|candle FILE WIDTH [NAME=VALUE]...`";
 
 fn write_rows(path: &str, width: usize) -> Result<()> {
     let rows = (0..common::REAL_ROWS).flat_map(|row| common::real_row_of_width(row, width));
@@ -31,11 +31,11 @@ fn read_rows(path: &str, width: usize) -> Result<Vec<Vec<f32>>> {
 
 /// Blocks of our rounds alternate with blocks of each way to read, so that all meet the same machine.
 /// A read is slow just after other work, which would flatter us, so every block has its own warm-up.
-fn time_logitguard(rows: &[Vec<f32>], case: Case) -> Result<Value> {
+fn time_logitguard(rows: &[Vec<f32>], params: SamplingParams) -> Result<Value> {
     const BLOCKS: usize = 16;
     const WARM_UP: Duration = Duration::from_millis(5);
 
-    let mut step = samplers::logitguard(rows, case)?;
+    let mut step = samplers::logitguard(rows, params)?;
     let mut ours = Rounds::new(rows.len());
     let mut reads = read::WAYS.map(|read| (read, Rounds::new(rows.len())));
     for _ in 0..BLOCKS {
@@ -49,8 +49,8 @@ fn time_logitguard(rows: &[Vec<f32>], case: Case) -> Result<Value> {
     Ok(json!({ "us": ours.median_micros(), "read_us": read_us, "tokens": tokens }))
 }
 
-fn time_candle(rows: &[Vec<f32>], case: Case) -> Result<Value> {
-    let mut step = samplers::candle(rows, case)?;
+fn time_candle(rows: &[Vec<f32>], params: SamplingParams) -> Result<Value> {
+    let mut step = samplers::candle(rows, params)?;
     let mut rounds = Rounds::new(rows.len());
     rounds.record(Duration::from_millis(50), Duration::from_millis(500), &mut step);
     let tokens: Vec<_> = (0..rows.len()).map(step).collect();
@@ -61,11 +61,14 @@ fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["rows", path, width] => write_rows(path, width.parse()?),
-        [sampler @ ("logitguard" | "candle"), path, width, temperature, top_k, top_p] => {
-            let case =
-                Case { temperature: temperature.parse()?, top_k: top_k.parse()?, top_p: top_p.parse()? };
+        [sampler @ ("logitguard" | "candle"), path, width, ref pairs @ ..] => {
+            let mut params = json!({});
+            for pair in pairs {
+                let (name, value) = pair.split_once('=').ok_or(USAGE)?;
+                params[name] = value.parse()?;
+            }
             let time = if sampler == "candle" { time_candle } else { time_logitguard };
-            println!("{}", time(&read_rows(path, width.parse()?)?, case)?);
+            println!("{}", time(&read_rows(path, width.parse()?)?, serde_json::from_value(params)?)?);
             Ok(())
         }
         _ => Err(USAGE.into()),

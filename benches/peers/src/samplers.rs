@@ -8,24 +8,11 @@ use crate::Result;
 
 const SEED: u64 = 1;
 
-/// A temperature of 0 is greedy. A `top_k` of 0 and a `top_p` of 1 are off.
-#[derive(Clone, Copy)]
-pub struct Case {
-    pub temperature: f32,
-    pub top_k: u32,
-    pub top_p: f32,
-}
-
 /// The whole public call, in the default configuration: guard on, one thread.
-pub fn logitguard(rows: &[Vec<f32>], case: Case) -> Result<impl FnMut(usize) -> u32> {
+pub fn logitguard(rows: &[Vec<f32>], params: SamplingParams) -> Result<impl FnMut(usize) -> u32> {
     let width = rows.first().ok_or("there are no rows")?.len();
-    let params = SamplingParams::new()
-        .with_temperature(case.temperature)
-        .with_top_k(case.top_k.into())
-        .with_top_p(case.top_p)
-        .with_seed(SEED);
     let mut sampler = Sampler::cpu(SamplerConfig::new(width))?;
-    let slots = [sampler.resume(&RequestState::new(params, &[0]))?];
+    let slots = [sampler.resume(&RequestState::new(params.with_seed(SEED), &[0]))?];
     let mut steps = 0usize;
     Ok(move |row: usize| {
         let ticket = sampler.submit(Logits::new(&rows[row], width).unwrap(), Step::new(&slots)).unwrap();
@@ -40,8 +27,9 @@ pub fn logitguard(rows: &[Vec<f32>], case: Case) -> Result<impl FnMut(usize) -> 
 }
 
 /// The tensors are made beforehand, as a model would hand them over.
-pub fn candle(rows: &[Vec<f32>], case: Case) -> Result<impl FnMut(usize) -> u32> {
-    let (temperature, k, p) = (f64::from(case.temperature), case.top_k as usize, f64::from(case.top_p));
+pub fn candle(rows: &[Vec<f32>], params: SamplingParams) -> Result<impl FnMut(usize) -> u32> {
+    let (temperature, k, p) =
+        (f64::from(params.temperature()), params.top_k() as usize, f64::from(params.top_p()));
     let sampling = match (k > 0, p < 1.0) {
         _ if temperature == 0.0 => Sampling::ArgMax,
         (false, false) => Sampling::All { temperature },

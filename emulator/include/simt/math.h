@@ -72,13 +72,19 @@ inline float __fadd_rn(float a, float b) { return simt::canonical(a + b); }
 inline float __fsub_rn(float a, float b) { return simt::canonical(a - b); }
 inline float __fmul_rn(float a, float b) { return simt::canonical(a * b); }
 inline float __fdiv_rn(float a, float b) { return simt::canonical(a / b); }
+inline float __fsqrt_rn(float a) { return simt::canonical(__builtin_sqrtf(a)); }
 inline float __fmaf_rn(float a, float b, float c) { return simt::canonical(__builtin_fmaf(a, b, c)); }
 
 inline float __int2float_rn(int value) { return value; }
 inline float __uint2float_rn(unsigned value) { return value; }
 inline float __ull2float_rn(unsigned long long value) { return value; }
 
-// Saturates, where a C++ cast is undefined.
+// These saturate, where a C++ cast is undefined.
+inline unsigned __float2uint_rz(float value) {
+  if (!(value > 0)) return 0;
+  return value >= 0x1p32f ? ~0u : static_cast<unsigned>(value);
+}
+
 inline unsigned long long __float2ull_rn(float value) {
   if (value != value) return 1ull << 63;
   if (value <= 0) return 0;

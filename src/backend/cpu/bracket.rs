@@ -68,7 +68,7 @@ impl<'a, 'b, S: Simd> Bracket<'a, 'b, S> {
 
     /// Lists the nucleus, if it is short and the light groups cannot change it.
     pub fn nucleus(&mut self, share: Share, selector: &mut Selector) -> Option<Kept> {
-        let mut kept = Kept { cut: Key::FINITE, listed: false };
+        let mut kept = Kept::ALL;
         for depth in DEPTHS {
             self.narrow(depth, &mut selector.sums);
             let (least, most) = (share.of(self.low), share.of(self.high));

@@ -4,11 +4,12 @@
 //! +inf and to note the maximum of each *group* of 64 consecutive tokens. After that a group is read again
 //! only if its maximum shows that it can matter. [`top_k_top_p`] finds those filters' [cut](Key),
 //! [`weigh`] sums softmax weights where too many tokens are kept to list, and [`bracket`] lets that skip the
-//! unlikely groups. Masks, penalties and edits are applied to each group as it is read ([`view`]), so the row is
+//! unlikely groups. [`chain`] has the other filters, and other orders. Masks, penalties and edits are applied to each group as it is read ([`view`]), so the row is
 //! never copied.
 
 mod adjust;
 mod bracket;
+mod chain;
 mod lanes;
 mod outputs;
 mod repair;
@@ -34,7 +35,7 @@ use crate::base::arith::weight::{Softmax, Temperature, UNIT, draw_point, entropy
 use crate::base::simd::dispatch;
 use crate::logits::Row;
 use crate::rules::end::Fault;
-use crate::rules::filters::Filter;
+use crate::rules::filters::{Filter, Link};
 use crate::rules::masks::Masks;
 use crate::rules::params::LogprobsMode;
 use bracket::Bracket;
@@ -52,6 +53,8 @@ pub(super) struct Cpu {
     /// Of the raw row, where it is not the one that is drawn from.
     raw_maxima: Vec<f32>,
     keep: Vec<u64>,
+    /// The part of that which no filter has dropped from the top of the ranking.
+    undropped: Vec<u64>,
     /// A bit for each group that has an edit.
     edited: Vec<u64>,
     selector: Selector,
@@ -98,6 +101,7 @@ impl Cpu {
             maxima: vec![f32::NEG_INFINITY; groups.next_multiple_of(GROUP)],
             raw_maxima: vec![f32::NEG_INFINITY; groups.next_multiple_of(GROUP)],
             keep: vec![0; groups],
+            undropped: vec![0; groups],
             edited: vec![0; groups.div_ceil(GROUP)],
             selector: Selector::new(vocab_size),
         }
@@ -122,16 +126,28 @@ impl Cpu {
         let edits = Edits::new(input.edits, &mut self.edited);
         let view = View { row, corrupt: own_verdict.is_corrupt(), keep, penalties, edits: edits.as_ref() };
         let top = input.wanted.top.unwrap_or(0);
-        let wanted = input.filter.top_k.unwrap_or(top_k_top_p::NUCLEUS_SIZES[0]).max(top);
+        let wanted = match input.filter.chain.iter().any(Link::may_drop_best) {
+            true => view.groups(),
+            false => input.filter.top_k.unwrap_or(top_k_top_p::NUCLEUS_SIZES[0]).max(top),
+        };
         repair(simd, &view, masks.banned, wanted, &mut self.maxima);
-        let scanned = Scanned::new(simd, view, &self.maxima);
+        let mut scanned = Scanned::new(simd, view, &self.maxima);
         let raw = View { corrupt: verdict.is_corrupt(), ..View::raw(input.raw.unwrap_or(row)) };
         if scanned.max == f32::NEG_INFINITY
             || input.raw.is_some() && Scanned::new(simd, raw, &self.raw_maxima).max == f32::NEG_INFINITY
         {
             return (verdict, Err(Fault::NoCandidates));
         }
-        (verdict, draw_and_describe(&scanned, (raw, &mut self.raw_maxima), &mut self.selector, input, out))
+        let mut left = Kept::ALL;
+        if !input.filter.chain.is_empty() {
+            let scratch = (&mut self.maxima[..], &mut self.undropped[..]);
+            let (view, kept) = chain::narrow(simd, view, scratch, &mut self.selector, input);
+            (scanned, left) = (Scanned::new(simd, view, &self.maxima), kept);
+        }
+        (
+            verdict,
+            draw_and_describe((&scanned, left), (raw, &mut self.raw_maxima), &mut self.selector, input, out),
+        )
     }
 }
 
@@ -143,10 +159,10 @@ fn scan_raw<S: Simd>(simd: S, row: Row<'_>, maxima: &mut [f32]) -> Verdict {
     verdict
 }
 
-/// Draws from `row`, and writes what is wanted of it and of the raw row. That has been scanned only if it is
+/// Draws from what is `left` of `row`, and writes what is wanted of it and of the raw row. That has been scanned only if it is
 /// a row of its own.
 fn draw_and_describe<S: Simd>(
-    row: &Scanned<'_, S>,
+    (row, left): (&Scanned<'_, S>, Kept),
     (raw, raw_maxima): (View<'_>, &mut [f32]),
     selector: &mut Selector,
     input: &RowInput<'_>,
@@ -156,7 +172,7 @@ fn draw_and_describe<S: Simd>(
     let is_raw = input.raw.is_none() && keep.is_none() && penalties.is_none() && edits.is_none();
     let may_weigh_raw = wanted.weighs_raw() && is_raw && input.filter.temperature.value == 1.0;
     let processed = wanted.has_logprobs(LogprobsMode::Processed);
-    let drawn = draw(row, selector, input.filter, input.random, processed || may_weigh_raw);
+    let drawn = draw(row, left, selector, input.filter, input.random, processed || may_weigh_raw);
     let token = input.scored.unwrap_or(drawn.token.id());
 
     if let Some(max_kept) = wanted.kept
@@ -175,7 +191,7 @@ fn draw_and_describe<S: Simd>(
         let (softmax, cut) = (Softmax { max: raw.max, temperature: Temperature::ONE }, Key::FINITE);
         let is_weighed = may_weigh_raw && drawn.cut == cut;
         let total = if is_weighed { drawn.total } else { raw.weigh(softmax, cut, &mut selector.sums) };
-        out.details.entropy = wanted.entropy.then(|| entropy(total, raw.moment(softmax)));
+        out.details.entropy = wanted.entropy.then(|| entropy(total, raw.moment(softmax, cut)));
         if wanted.has_logprobs(LogprobsMode::Raw) {
             let token = Key::new(raw.view.value(token), token);
             describe(&raw, selector, &Draw { token, softmax, cut, total }, wanted, &mut out);
@@ -202,11 +218,12 @@ fn combine<'a>(masks: Masks<'a>, scratch: &'a mut [u64]) -> Option<&'a [u64]> {
     Some(scratch)
 }
 
-/// Applies the filters and draws.
+/// Applies the filters that are in no chain, and draws.
 fn draw<S: Simd>(
     row: &Scanned<'_, S>,
+    left: Kept,
     selector: &mut Selector,
-    filter: Filter,
+    filter: &Filter,
     random: u64,
     with_total: bool,
 ) -> Draw {
@@ -218,7 +235,7 @@ fn draw<S: Simd>(
             return Draw { token, softmax, cut: token, total: UNIT };
         }
         Some(k) => selector.top_k(row, k, floor.value()),
-        None => Kept { cut: floor, listed: false },
+        None => Kept { cut: floor.max(left.cut), ..left },
     };
     let mut top_p = filter.top_p;
     let mut total = if kept.cut == Key::FINITE && !kept.listed {

@@ -5,6 +5,7 @@ use fearless_simd::Simd;
 use super::lanes::{GROUP, Ones};
 use super::scanned::{Scanned, kept_bits};
 use super::top_k_top_p::Selector;
+use super::weigh::cut_group;
 use crate::backend::row::Outputs;
 use crate::base::TokenId;
 use crate::base::arith::key::Key;
@@ -66,14 +67,16 @@ impl<S: Simd> Scanned<'_, S> {
         )
     }
 
-    /// The sum of [`Softmax::moment`] over the row.
-    pub fn moment(&self, softmax: Softmax) -> u64 {
+    /// The sum of [`Softmax::moment`] over what `cut` keeps.
+    pub fn moment(&self, softmax: Softmax, cut: Key) -> u64 {
         self.simd.vectorize(
             #[inline(always)]
             || {
                 let mut sum = 0;
-                for index in self.reaching(softmax.weightless().max(f32::MIN)) {
-                    for value in self.view.group(self.simd, index).to_array() {
+                for index in self.reaching(softmax.weightless().max(cut.value())) {
+                    for value in
+                        cut_group(self.simd, self.view.group(self.simd, index), index, cut).to_array()
+                    {
                         sum += softmax.moment(value);
                     }
                 }

@@ -10,7 +10,7 @@ use crate::base::simd::levels;
 use crate::logits::{Dtype, Logits};
 use crate::rules::config::NanPolicy;
 use crate::rules::edits::{Edit, SortedEdits};
-use crate::rules::params::SamplingParams;
+use crate::rules::params::{FilterName, SamplingParams};
 use crate::rules::penalties::Penalties;
 use crate::rules::wanted::Wanted;
 
@@ -30,7 +30,7 @@ fn assert_all_agree(logits: Logits<'_>, params: &SamplingParams, masks: Masks<'_
         masks,
         penalties: penalties.as_ref(),
         edits: &edits.edits,
-        filter: Filter::new(params, row.len()),
+        filter: &Filter::new(params, row.len()),
         random,
         wanted: Wanted { top: Some(5), token_ids, mode, entropy: true, kept: Some(row.len()) },
         ..RowInput::greedy(row, NanPolicy::Observe)
@@ -51,7 +51,7 @@ fn assert_all_agree(logits: Logits<'_>, params: &SamplingParams, masks: Masks<'_
     expected.0
 }
 
-fn filters() -> [SamplingParams; 9] {
+fn filters() -> [SamplingParams; 12] {
     let processed = SamplingParams::new().with_logprobs_mode(LogprobsMode::Processed);
     [
         SamplingParams::greedy(),
@@ -66,6 +66,13 @@ fn filters() -> [SamplingParams; 9] {
             .with_repetition_penalty(0.9)
             .with_presence_penalty(-0.3)
             .with_frequency_penalty(-0.1),
+        processed.clone().with_top_n_sigma(0.8).with_xtc_probability(1.0).with_xtc_threshold(1e-3),
+        processed.clone().with_typical_p(0.7).with_repetition_penalty(1.2),
+        (processed.clone().with_typical_p(0.9).with_top_k(9000).with_top_n_sigma(2.0)).with_samplers([
+            FilterName::TopK,
+            FilterName::TopNSigma,
+            FilterName::TypicalP,
+        ]),
         processed.with_top_k(30).with_presence_penalty(0.4).with_logit_bias([(7, 31.0), (290, -2.5)]),
     ]
 }
@@ -206,7 +213,7 @@ fn a_bracketed_draw_changes_token_at_the_same_word_as_a_whole_one() {
         let row = Logits::new(&values, values.len()).unwrap().on_host().unwrap().row(0, values.len());
         let mut cpu = Cpu::new(row.len());
         let mut draw = |random, whole: bool| {
-            let filter = Filter::new(&SamplingParams::new(), row.len());
+            let filter = &Filter::new(&SamplingParams::new(), row.len());
             let wanted = Wanted { top: whole.then_some(0), ..Wanted::default() };
             let input = RowInput { filter, random, wanted, ..RowInput::greedy(row, NanPolicy::Fail) };
             cpu.sample(

@@ -47,6 +47,10 @@ pub(super) struct Kept {
     pub listed: bool,
 }
 
+impl Kept {
+    pub const ALL: Self = Self { cut: Key::FINITE, listed: false };
+}
+
 pub(super) struct Selector {
     /// The shortlist, in id order.
     pub list: Vec<Key>,
@@ -178,7 +182,7 @@ impl Selector {
     }
 
     /// Cuts the list down to its shortest ranked prefix worth `need`.
-    fn cut_list<S: Simd>(&mut self, simd: S, goal: Goal, need: u64) -> Kept {
+    pub fn cut_list<S: Simd>(&mut self, simd: S, goal: Goal, need: u64) -> Kept {
         let cut = self.cut_in_list(simd, goal, need);
         self.retain(|key| key >= cut);
         Kept { cut, listed: true }
@@ -195,17 +199,29 @@ impl Selector {
         self.list.truncate(kept);
     }
 
-    /// The last key of the shortest ranked prefix of the list that is worth `need`. For weights, it splits
-    /// the keys at their median and goes on in the half where the running sum reaches `need`.
-    pub fn cut_in_list<S: Simd>(&mut self, simd: S, goal: Goal, mut need: u64) -> Key {
+    /// The last key of the shortest ranked prefix of the list that is worth `need`.
+    pub fn cut_in_list<S: Simd>(&mut self, simd: S, goal: Goal, need: u64) -> Key {
+        let Goal::Weight(softmax) = goal else {
+            self.ranked.clone_from(&self.list);
+            return *self.ranked.select_nth_unstable(self.list.len() - need as usize).1;
+        };
+        self.last_needed(simd, softmax, need, |key| key)
+    }
+
+    /// The key at which the list, taken by falling `order`, comes to weigh `need`. It splits the keys at their
+    /// median, and goes on in the half where the running sum gets there.
+    pub fn last_needed<S: Simd, O: Ord>(
+        &mut self,
+        simd: S,
+        softmax: Softmax,
+        mut need: u64,
+        order: impl Fn(Key) -> O,
+    ) -> Key {
         self.ranked.clone_from(&self.list);
         let mut keys = &mut self.ranked[..];
-        let Goal::Weight(softmax) = goal else {
-            return *keys.select_nth_unstable(keys.len() - need as usize).1;
-        };
         while keys.len() > 1 {
             let middle = keys.len() / 2;
-            keys.select_nth_unstable(middle);
+            keys.select_nth_unstable_by_key(middle, |&key| order(key));
             let (worse, better) = keys.split_at_mut(middle);
             let weight = weight_of(simd, softmax, better);
             (keys, need) = if weight >= need { (better, need) } else { (worse, need - weight) };

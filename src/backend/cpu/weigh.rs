@@ -98,7 +98,7 @@ impl<S: Simd> Scanned<'_, S> {
 
 /// Sets what `cut` drops to -inf.
 #[inline(always)]
-fn cut_group<S: Simd>(simd: S, group: Group<S>, index: usize, cut: Key) -> Group<S> {
+pub(super) fn cut_group<S: Simd>(simd: S, group: Group<S>, index: usize, cut: Key) -> Group<S> {
     let floor = match index.cmp(&(cut.id() as usize / GROUP)) {
         std::cmp::Ordering::Less => cut.value(),
         std::cmp::Ordering::Equal => return group.masked(simd, kept_bits(group, index, cut)),

@@ -25,6 +25,7 @@ pub(super) struct Image(pub Vec<u32>);
 
 impl Image {
     pub fn list<T: bytemuck::Pod>(&mut self, items: &[T]) -> sys::logitguard_list {
+        self.0.resize(self.0.len().next_multiple_of(align_of::<T>() / 4), 0);
         let at = self.0.len() as u32;
         self.0.extend_from_slice(bytemuck::cast_slice(items));
         sys::logitguard_list { at, count: items.len() as u32 }

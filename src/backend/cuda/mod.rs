@@ -9,6 +9,7 @@ mod matrix;
 mod resident;
 mod results;
 mod rows;
+mod rules;
 mod sampler;
 mod topk;
 mod word_lists;

@@ -1,12 +1,13 @@
 //! A request's copy in device memory: one block of the arena, laid out as `logitguard_request` says.
 //!
 //! The block starts with that struct, the head. The request's lists follow, and the head holds the offset
-//! and length of each. The kernels change three of them: the counters of loops, the penalised tokens and the
-//! history. Bad words and stop words lie apart, in `word_lists.rs`.
+//! and length of each. Two of them grow: the penalised tokens and the history. Bad words, stop words and
+//! breakers lie apart, in `word_lists.rs`.
 
 use std::collections::BTreeSet;
 
 use super::layout::{Image, output_words, words};
+use super::rules::{self, capped};
 use super::word_lists::Words;
 use crate::base::{Result, TokenId};
 use crate::cuda::arena::{Arena, Block};
@@ -14,7 +15,8 @@ use crate::cuda::sys;
 use crate::rules::config::SamplerConfig;
 use crate::rules::masks::narrow_words;
 use crate::rules::params::LogprobsMode;
-use crate::rules::penalties::{Penalties, Touched};
+use crate::rules::penalties::Touched;
+use crate::rules::repeats::Repeats;
 use crate::rules::request::{RESERVED_OUTPUT, Request};
 use crate::rules::wanted::Wanted;
 
@@ -28,6 +30,10 @@ pub(super) struct Resident {
     pub capacity: Option<usize>,
     /// The words behind each row of its results.
     pub output_words: usize,
+    /// The most edits that DRY and n-grams can ever give one of its rows, or 0 if they are off.
+    most_repeats: usize,
+    /// The longest that its history can be after the steps so far.
+    longest: usize,
 }
 
 impl Resident {
@@ -43,6 +49,8 @@ impl Resident {
         let room = state.room(config).min(RESERVED_OUTPUT.max(state.output().len()).max(more));
         let mut image = Image(vec![0; words::<sys::logitguard_request>()]);
         let mut head = head(request, lists, config, &mut image);
+        let capacity = state.tokens.len() + room;
+        head.repeat_rules = rules::repeats(request, lists, capacity, &mut image);
 
         // The two lists that grow come last, each with its room behind it.
         let touched = touched(request);
@@ -51,13 +59,32 @@ impl Resident {
         head.touched = image.list(&touched);
         let history_at = image.0.len() + touched_room * words::<sys::logitguard_touched>();
         head.history = sys::logitguard_list { at: history_at as u32, count: state.tokens.len() as u32 };
-        let capacity = state.tokens.len() + room;
         head.capacity = capacity as u32;
         image.0[..words::<sys::logitguard_request>()].copy_from_slice(bytemuck::cast_slice(&[head]));
 
         let block = arena
             .take_filled(4 * (history_at + capacity), &[(0, &image.0), (4 * history_at, &state.tokens)])?;
-        Ok(Self { block, lists, capacity: Some(capacity), output_words: head.output_words as usize })
+        Ok(Self {
+            block,
+            lists,
+            capacity: Some(capacity),
+            output_words: head.output_words as usize,
+            most_repeats: request
+                .repeats
+                .map_or(0, |_| Repeats::reach(&state.params).min(config.vocab_size())),
+            longest: state.tokens.len(),
+        })
+    }
+
+    /// The room that each of a step's `rows` needs for the edits of DRY and n-grams. A history gives at most
+    /// one for each of its tokens.
+    pub fn repeats_room(&self, rows: usize) -> usize {
+        self.most_repeats.min(self.longest + rows)
+    }
+
+    /// Notes that a step with `rows` rows has been queued.
+    pub fn advance(&mut self, rows: usize) {
+        self.longest = (self.longest + rows).min(self.capacity.unwrap_or(usize::MAX));
     }
 
     /// The bytes that a request with penalties and a short history takes, without any list.
@@ -74,7 +101,8 @@ fn head(
     config: &SamplerConfig,
     image: &mut Image,
 ) -> sys::logitguard_request {
-    let (state, params, filter) = (&request.state, &request.state.params, request.filter);
+    let (state, params) = (&request.state, &request.state.params);
+    let (filter, thinking) = (rules::filter(&request.filter, image), rules::thinking(request, config, image));
     let (eos_ids, stop_words) =
         if params.ignore_eos() { Default::default() } else { (config.eos_token_ids(), lists.stop) };
     let allowed = request.allowed.as_deref().map(narrow_words).unwrap_or_default();
@@ -87,7 +115,9 @@ fn head(
     asked.sort_unstable_by_key(|it| it.token);
     sys::logitguard_request {
         seed: state.seed(),
-        share: filter.top_p.map_or(0, |share| share.0),
+        filter,
+        thinking: image.list(thinking.as_slice()),
+        weighs_view: filter.needs_sums | thinking.map_or(0, |it| it.filter.needs_sums),
         endings: image.list(&endings(request, config)),
         allowed: image.list(&allowed),
         word_lists: lists.address,
@@ -98,15 +128,12 @@ fn head(
         stop_ids: image.list(params.stop_token_ids()),
         guarded_ids: image.list(config.guarded_ids(params.ignore_eos())),
         logprob_ids: image.list(&asked),
-        temperature: filter.temperature.value,
-        scale: filter.temperature.scale,
-        reach: filter.temperature.reach,
-        min_p_offset: filter.min_p_offset,
         repetition: params.repetition_penalty(),
         frequency: params.frequency_penalty(),
         presence: params.presence_penalty(),
-        top_k: filter.top_k.unwrap_or(0) as u32,
-        has_top_p: filter.top_p.is_some().into(),
+        window: penalties
+            .and_then(|it| it.window.as_ref())
+            .map_or(sys::LOGITGUARD_NONE, |it| capped(it.size)),
         counts_output: penalties.is_some_and(|penalties| penalties.counts).into(),
         logprobs: wanted.top.map_or(sys::LOGITGUARD_NONE, |top| top as u32),
         raw_logprobs: wanted.has_logprobs(LogprobsMode::Raw).into(),
@@ -118,7 +145,7 @@ fn head(
         child_index: state.child_index,
         prompt_length: state.prompt_len as u32,
         max_length: (state.tokens.len() + state.room(config)) as u32,
-        min_tokens: params.min_tokens().try_into().unwrap_or(u32::MAX),
+        min_tokens: capped(params.min_tokens()),
         run_length: config.degenerate_tokens().run_length() as u32,
         min_pattern_size: *detection.pattern_sizes().start() as u32,
         max_pattern_size: *detection.pattern_sizes().end() as u32,
@@ -131,13 +158,18 @@ fn head(
 
 /// The tokens that a bias or a penalty touches.
 fn touched(request: &Request) -> Vec<sys::logitguard_touched> {
+    let Some(penalties) = &request.penalties else { return Vec::new() };
     let entry = |Touched { id, count, bias, in_prompt }| sys::logitguard_touched {
         id,
         count,
         bias,
-        in_prompt: in_prompt.into(),
+        in_prompt_until: in_prompt.into(),
     };
-    request.penalties.iter().flat_map(Penalties::tokens).map(entry).collect()
+    let mut entries = Vec::from_iter(penalties.tokens().map(entry));
+    for position in penalties.last_copies(&request.state) {
+        entries[penalties.index_of(request.state.tokens[position])].in_prompt_until = position as u32 + 1;
+    }
+    entries
 }
 
 /// The ids that `min_tokens` may still ban.

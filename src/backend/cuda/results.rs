@@ -115,6 +115,9 @@ fn apply_rows(
         let Some(sampled) = read_row(packed, span.end, config, &wanted, result.next_outputs()) else {
             return false;
         };
+        if request.forced(config).zip(sampled.1.ok()).is_some_and(|(forced, token)| forced != token) {
+            return false;
+        }
         result.record_row(request, config, sampled);
     }
     end_code(request.state.end) == (span.end, span.stop_word)

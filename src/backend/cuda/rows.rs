@@ -2,7 +2,7 @@
 
 use super::buffers::ResultPlace;
 use super::resident::Resident;
-use crate::backend::step::CheckedStep;
+use crate::backend::step::{CheckedStep, Span};
 use crate::cuda::sys;
 
 /// Whether the kernels may read the raw or the `processed` version of `row`.
@@ -44,15 +44,28 @@ pub(super) fn write_rows(
     }
 }
 
+/// The edits of DRY and n-grams for which each row of `span` needs room.
+pub(super) fn repeats_room(span: &Span, residents: &[Option<Resident>]) -> usize {
+    residents[span.slot].as_ref().map_or(0, |resident| resident.repeats_room(span.rows.len()))
+}
+
 /// Rows without a request get none.
-pub(super) fn write_extras(extras: &mut [sys::logitguard_row_extras], step: &CheckedStep) {
+pub(super) fn write_extras(
+    extras: &mut [sys::logitguard_row_extras],
+    step: &CheckedStep,
+    residents: &[Option<Resident>],
+) {
     extras.fill(sys::logitguard_row_extras::default());
-    for row in step.spans.iter().flat_map(|span| span.rows.clone()).take(extras.len()) {
+    let rows = step.spans.iter().flat_map(|span| span.rows.clone().map(move |row| (span, row)));
+    let mut repeats_at = 0;
+    for (span, row) in rows.take(extras.len()) {
         let edits = step.edits.range(row);
         extras[row] = sys::logitguard_row_extras {
             edits: sys::logitguard_list { at: edits.start as u32, count: edits.len() as u32 },
+            repeats: sys::logitguard_list { at: repeats_at, count: 0 },
             redraws: step.redraws(row),
             flags: if step.is_plain(row) { sys::LOGITGUARD_ROW_PLAIN } else { 0 },
         };
+        repeats_at += repeats_room(span, residents) as u32;
     }
 }

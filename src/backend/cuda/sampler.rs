@@ -9,7 +9,7 @@ use super::layout::span_result_words;
 use super::matrix::{RowUpload, in_place};
 use super::resident::Resident;
 use super::results;
-use super::rows::{is_read, write_extras, write_rows};
+use super::rows::{is_read, repeats_room, write_extras, write_rows};
 use super::word_lists::{WordLists, Words};
 use super::workspace::{Workspace, groups, scratch_size};
 use crate::backend::incident::Incident;
@@ -40,8 +40,9 @@ pub(crate) struct CudaSampler {
     step: DeviceBuffer,
     /// The last token of each row, then the count accepted.
     pub tokens: DeviceBuffer,
-    /// The step holds these two addresses, so they may grow.
+    /// The step holds these three addresses, so they may grow.
     masks: DeviceBuffer,
+    repeats: DeviceBuffer,
     results: DeviceBuffer,
     /// The faulted rows of each of the `buffers`' steps.
     incidents: DeviceBuffer,
@@ -111,6 +112,7 @@ impl CudaSampler {
             step,
             tokens,
             masks: DeviceBuffer::new(stream, 0)?,
+            repeats: DeviceBuffer::new(stream, 0)?,
             results: DeviceBuffer::new(stream, results)?,
             buffers: (0..MAX_STEPS)
                 .map(|_| StepBuffers::new(stream, rows, step_size, results))
@@ -182,6 +184,10 @@ impl CudaSampler {
         check_range("the words of a step's logprobs", result_words, 0..=u32::MAX as usize)?;
         buffers.results.reserve(4 * result_words)?;
         self.results.reserve(4 * result_words)?;
+        let repeats =
+            step.spans.iter().map(|span| span.rows.len() * repeats_room(span, &self.residents)).sum();
+        check_range("the tokens that DRY and n-grams may touch in a step", repeats, 0..=u32::MAX as usize)?;
+        self.repeats.reserve(repeats * size_of::<sys::logitguard_edit>())?;
 
         // Inputs in device memory are copied now, as their owner may drop them before the launch.
         if let Some(masks) = step.device_masks {
@@ -202,15 +208,15 @@ impl CudaSampler {
 
         let (head, rest) = buffers.step.bytes_mut().split_at_mut(size_of::<sys::logitguard_step>());
         let (rows, rest) = rest.split_at_mut(step.rows * size_of::<sys::logitguard_step_row>());
-        let has_extras = step.has_extras();
+        let has_extras = step.has_extras() || repeats > 0;
         let (extras, drafts) =
             rest.split_at_mut(usize::from(has_extras) * step.rows * size_of::<sys::logitguard_row_extras>());
         let drafts_at = head.len() + rows.len() + extras.len();
         head.copy_from_slice(bytemuck::bytes_of(&sys::logitguard_step {
             masks: self.masks.address(),
-            drafts: self.step.address() + drafts_at as u64,
             results: self.results.address(),
             edits: buffers.edits.ordered.address(),
+            repeats: self.repeats.address(),
             mask_stride: step.mask_stride as u32,
             rows: step.rows as u32,
             number: self.last_stamp,
@@ -223,15 +229,28 @@ impl CudaSampler {
             ..Default::default()
         }));
         write_rows(bytemuck::cast_slice_mut(rows), step, &buffers.places, &self.residents, &self.scorer);
-        write_extras(bytemuck::cast_slice_mut(extras), step);
+        write_extras(bytemuck::cast_slice_mut(extras), step, &self.residents);
         drafts[..4 * step.drafts.len()].copy_from_slice(bytemuck::cast_slice(&step.drafts));
         let plans = self.step.address() + size_of::<sys::logitguard_step>() as u64;
         // SAFETY: all as for the masks.
         unsafe {
             self.step.upload(0, &buffers.step, 0..drafts_at + 4 * step.drafts.len())?;
             buffers.edits.order(step, plans, config.vocab_size(), self.workspace.stream())?;
-            step.device_drafts.map_or(Ok(()), |drafts| self.step.copy_from(drafts_at, drafts))
+            step.device_drafts.map_or(Ok(()), |drafts| self.step.copy_from(drafts_at, drafts))?;
         }
+        if repeats > 0 { self.find_repeats(step) } else { Ok(()) }
+    }
+
+    /// Queues the kernel of DRY and n-grams. It needs no logits, so it runs with the upload, and a graph that has no
+    /// use for it pays nothing.
+    fn find_repeats(&mut self, step: &CheckedStep) -> Result<()> {
+        for span in &step.spans {
+            self.residents[span.slot].iter_mut().for_each(|resident| resident.advance(span.rows.len()));
+        }
+        let (rows, width) = (step.rows as u32, self.config.vocab_size() as u32);
+        let args = sys::logitguard_repeat_args { step: self.step.pointer(0), rows, width };
+        // SAFETY: the step's upload has been queued, with extras that give each row its room.
+        unsafe { sys::logitguard_find_repeats(&args, self.stream().as_raw()) }.during("finding repeats")
     }
 
     /// Queues the kernels for the prepared `step`. A capture has none: its graph runs whichever step is in

@@ -17,8 +17,8 @@ pub(crate) const fn value_at(level: u32) -> f32 {
     f32::from_bits(if level >= ZERO { level - ZERO } else { (ZERO - level) | ZERO })
 }
 
-/// A token's logit and id in one integer. The greater key ranks first, and no two tokens share one. Every
-/// filter keeps a prefix of the ranking, so it comes down to a *cut*: the least key that is kept.
+/// A token's logit and id in one integer. The greater key ranks first, and no two tokens share one. Most
+/// filters keep a prefix of the ranking, so they come down to a *cut*: the least key that is kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Key(u64);
 
@@ -35,6 +35,12 @@ impl Key {
     #[inline(always)]
     pub const fn floor(value: f32) -> Self {
         Self::new(value, TokenId::MAX)
+    }
+
+    /// The cut that keeps all that ranks before this key.
+    #[inline(always)]
+    pub const fn above(self) -> Self {
+        Self(self.0 + 1)
     }
 
     #[inline(always)]

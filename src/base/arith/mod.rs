@@ -4,4 +4,5 @@
 pub(crate) mod key;
 pub(crate) mod log;
 pub(crate) mod philox;
+pub(crate) mod spread;
 pub(crate) mod weight;

@@ -27,6 +27,11 @@ pub(crate) fn redrawn_word(seed: u64, position: u32, redraws: u32, child_index: 
     u64::from(words[1]) << 32 | u64::from(words[0])
 }
 
+/// XTC's coin for that token. A redraw does not toss it again.
+pub(crate) fn coin(seed: u64, position: u32, child_index: u32) -> u32 {
+    philox([position, 0, child_index, 1], [seed as u32, (seed >> 32) as u32])[1]
+}
+
 #[cfg(test)]
 mod tests {
     use super::philox;

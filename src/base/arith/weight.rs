@@ -76,13 +76,20 @@ impl Softmax {
         (self.max + self.temperature.reach).next_down()
     }
 
-    /// The weight of `value` times its distance from the maximum, to the nearest integer.
+    /// No value under this weighs `weight` or more.
+    pub fn lighter_than(&self, weight: u64) -> f32 {
+        let Some(bits) = weight.checked_ilog2() else { return f32::MIN };
+        (self.max - (42 - bits.min(40)) as f32 / self.temperature.scale).next_down().max(f32::MIN)
+    }
+
+    /// The weight of `value` times the halvings by which it lies below the maximum, to the nearest integer.
     #[inline(always)]
     pub fn moment(&self, value: f32) -> u64 {
         // Adding this rounds to an integer, which the low bits then hold. Unlike a cast, it runs on vectors.
         const ONES: f64 = (1u64 << 52) as f64;
         let distance = self.distance(value);
-        (f64::from(self.weight_at(distance) * -distance) + ONES).to_bits() - ONES.to_bits()
+        (f64::from(self.weight_at(distance) * -(distance * self.temperature.scale)) + ONES).to_bits()
+            - ONES.to_bits()
     }
 
     /// The logprob of a finite `value`, where the weights of all that is kept sum to `total`. It
@@ -98,7 +105,7 @@ fn log_of(total: u64) -> f32 {
 
 /// The entropy of a softmax at a temperature of 1, from the sums of its weights and of its moments.
 pub(crate) fn entropy(total: u64, moment: u64) -> f32 {
-    log_of(total) + moment as f32 / total as f32
+    log_of(total) + moment as f32 / total as f32 * std::f32::consts::LN_2
 }
 
 /// `top_p` as a 64-bit fraction. An `f32` stands for every number that rounds to it, and the least

@@ -64,8 +64,8 @@ impl EngineConfig {
         health, with_health: Option<HealthConfig> as impl Into<Option<HealthConfig>>;
     }
 
-    /// Gives the engine the tokens' text. Without it results hold only ids, and stop strings are
-    /// refused.
+    /// Gives the engine the tokens' text. Without it results hold only ids, stop strings and DRY's breakers
+    /// as texts are refused, and DRY has no breakers by default.
     #[must_use]
     pub fn with_vocabulary(mut self, vocabulary: Arc<Vocabulary>) -> Self {
         self.vocabulary = Some(vocabulary);

@@ -169,7 +169,14 @@ impl<M: Model> Engine<M> {
             let expected = format_args!("none, unless the sampler's max_rows is at least {rows}");
             return Err(Error::invalid("prompt_logprobs", "a request for them", expected));
         }
+        if let Some(vocabulary) = &config.vocabulary {
+            request.params = vocabulary.resolve_breakers(request.params, sampling.vocab_size())?;
+        }
         request.params.validate(sampling)?;
+        if let Some(name) = request.params.forces_tokens().filter(|_| request.grammar.is_some()) {
+            let expected = "none beside a grammar, which a forced token would overrule";
+            return Err(Error::invalid(name, "a value", expected));
+        }
         sampling.check_prompt(&request.prompt)?;
         check_range("n", n, 1..=MAX_CHOICES)?;
         if !(1..kv_tokens).contains(&prompt_len) {

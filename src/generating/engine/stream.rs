@@ -64,7 +64,7 @@ impl Stream {
         Ok(Self {
             detokenizer,
             words: [spanning, beginnings(StopScope::GeneratedOnly)],
-            stop_words: params.shared_words().1,
+            stop_words: params.shared_stop_words(),
             guarded_ids: config.guarded_ids(params.ignore_eos()).to_vec(),
             run: 0,
             token_ids: Vec::new(),

@@ -12,6 +12,7 @@
 //! ```
 
 pub(crate) mod beginnings;
+mod breakers;
 mod detokenizer;
 mod endings;
 mod stop_strings;

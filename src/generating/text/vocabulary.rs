@@ -9,6 +9,7 @@ pub struct Vocabulary {
     ends: Vec<usize>,
     special: Vec<bool>,
     strips_leading_space: bool,
+    pub(super) breakers: super::breakers::Cache,
 }
 
 impl Vocabulary {

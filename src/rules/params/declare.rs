@@ -12,7 +12,8 @@ macro_rules! parameters {
         $name:ident $(, $setter:ident $(from $input:ty)?)?: $type:ty = $default:expr
         $(, in $range:expr)? $(, by $check:path)?;
     )*) => {
-        /// The sampling parameters of one request, under vLLM's names. They are checked at admission.
+        /// The sampling parameters of one request, under vLLM's and llama.cpp's names. They are checked at
+        /// admission.
         ///
         /// ```
         /// let params = logitguard::SamplingParams::new().with_temperature(0.8).with_top_k(50).with_seed(7);
@@ -47,7 +48,7 @@ macro_rules! parameters {
                         $(check_range(stringify!($name), self.$name, $range)?;)?
                         $($check(stringify!($name), &self.$name, config)?;)?
                     )*
-                    checks::together(self)
+                    checks::together(self, config)
                 })
             }
 

@@ -10,7 +10,27 @@ use crate::rules::config::SamplerConfig;
 
 const FILE: &str = "generation_config.json";
 /// The parameters that the file can give.
-const KEYS: [&str; 5] = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
+const KEYS: [&str; 19] = [
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "top_n_sigma",
+    "typical_p",
+    "xtc_probability",
+    "xtc_threshold",
+    "samplers",
+    "repetition_penalty",
+    "repeat_last_n",
+    "no_repeat_ngram_size",
+    "dry_multiplier",
+    "dry_base",
+    "dry_allowed_length",
+    "dry_penalty_last_n",
+    "dry_sequence_breakers",
+    "thinking_token_budget",
+    "thinking_params",
+];
 
 /// A model's sampling defaults and extra EOS ids, from its `generation_config.json`.
 ///
@@ -46,21 +66,23 @@ impl GenerationConfig {
         &self.eos_token_ids
     }
 
-    /// Parameters with the file's `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty`, and
-    /// all else off. `"do_sample": false` sets the temperature to 0.
+    /// Parameters with the file's temperature, filters, `repetition_penalty`, DRY, n-gram and thinking settings,
+    /// and all else off. `"do_sample": false` sets the temperature to 0.
     ///
     /// # Errors
-    /// [`Error::Invalid`] for a value of the wrong type, or one that admission would refuse.
+    /// [`Error::Invalid`] for a value of the wrong type, or one that is out of range.
     pub fn sampling_params(&self) -> Result<SamplingParams> {
         let mut params = SamplingParams::new();
         for name in KEYS {
-            let Some(number) = self.field::<f64>(name, "a number")? else { continue };
-            let value =
-                if name == "top_k" && number.fract() == 0.0 { json!(number as i64) } else { json!(number) };
-            let given = ParamOverrides::deserialize(json!({name: value}));
-            params = given.map_err(|_| wrong(name, number, "a whole number"))?.over(params);
+            let Some(value) = self.fields.get(name) else { continue };
+            let read = |value: &Value| ParamOverrides::deserialize(json!({name: value}));
+            // Python writes some counts as 20.0.
+            let whole = value.as_f64().filter(|it| it.fract() == 0.0).map(|it| json!(it as i64));
+            let given = read(value).or_else(|error| whole.map_or(Err(error), |whole| read(&whole)));
+            params =
+                given.map_err(|error| wrong(name, value, &expectation(name, value, &error)))?.over(params);
         }
-        params.validate(&SamplerConfig::new(MAX_VOCAB_SIZE)).map_err(|error| match error {
+        params.validate_without_model(&SamplerConfig::new(MAX_VOCAB_SIZE)).map_err(|error| match error {
             Error::Invalid { field, value, expected } => wrong(field, value, &expected),
             other => other,
         })?;
@@ -71,6 +93,16 @@ impl GenerationConfig {
     fn field<T: DeserializeOwned>(&self, name: &str, expected: &str) -> Result<Option<T>> {
         let value = self.fields.get(name).unwrap_or(&Value::Null);
         Deserialize::deserialize(value).map_err(|_| wrong(name, value, expected))
+    }
+}
+
+/// What a key should have held in place of `value`.
+fn expectation(name: &str, value: &Value, error: &serde_json::Error) -> String {
+    match name {
+        "samplers" | "dry_sequence_breakers" | "thinking_params" => format!("another value: {error}"),
+        _ if value.as_f64().is_some_and(|it| it < 0.0 && it.fract() == 0.0) => "a number from 0 up".into(),
+        _ if value.is_number() => "a whole number".into(),
+        _ => "a number".into(),
     }
 }
 

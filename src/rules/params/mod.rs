@@ -2,20 +2,26 @@
 
 mod allow_list;
 pub(crate) mod biases;
-mod checks;
+pub(crate) mod breakers;
+pub(super) mod checks;
 #[macro_use]
 mod declare;
 #[cfg(feature = "serde")]
 pub(crate) mod generation_config;
+mod loop_rule;
+mod order;
 mod shared_list;
-
-use std::sync::Arc;
+mod thinking;
 
 use super::config::SamplerConfig;
 use crate::base::{Result, TokenId, check_range, in_default_mode};
 use allow_list::AllowList;
 use biases::Biases;
+use breakers::Breakers;
+pub use loop_rule::{LoopAction, RepetitionDetection};
+pub use order::FilterName;
 use shared_list::SharedList;
+pub use thinking::ThinkingParams;
 
 // Some stored formats go by this order, so a new entry goes last.
 parameters! {
@@ -23,7 +29,7 @@ parameters! {
     temperature, with_temperature: f32 = 1.0, in 0.0..=1e6;
     /// Keeps exactly this many tokens. Off at 0, -1, or the vocabulary size and above.
     top_k, with_top_k: i64 = 0, by checks::count_or_off;
-    /// Keeps the shortest ranked prefix that holds this share of what `min_p` and `top_k` left. Off at 1.
+    /// Keeps the shortest ranked prefix that holds this share of what earlier filters left. Off at 1.
     top_p, with_top_p: f32 = 1.0, in 0.0..=1.0;
     /// Keeps tokens at least this likely relative to the best. Off at 0.
     min_p, with_min_p: f32 = 0.0, in 0.0..=1.0;
@@ -56,7 +62,7 @@ parameters! {
     logprobs, with_logprobs from impl Into<Option<usize>>: Option<usize> = None, by checks::logprob_count;
     /// The most tokens to generate: at least 1. Without it only the context limits the output.
     max_tokens, with_max_tokens from impl Into<Option<usize>>: Option<usize> = None, by checks::not_zero;
-    /// Ends the request when its output loops.
+    /// Ends the request, or its thinking, when its output loops.
     repetition_detection, with_repetition_detection from impl Into<Option<RepetitionDetection>>:
         Option<RepetitionDetection> = None, by checks::loop_rule;
     /// Asks for the entropy of each raw row, in nats.
@@ -65,6 +71,34 @@ parameters! {
     logprob_token_ids: Vec<TokenId> = Vec::new(), by checks::logprob_ids;
     /// Asks for the ids that the filters kept at each position.
     return_kept, with_return_kept: bool = false;
+    /// Keeps tokens within this many standard deviations of the best logit. Off at 0 and -1.
+    top_n_sigma, with_top_n_sigma: f32 = -1.0, by checks::deviations;
+    /// Keeps the tokens whose surprisal is nearest to the entropy, until they hold this share. Off at 1.
+    typical_p, with_typical_p: f32 = 1.0, in 0.0..=1.0;
+    /// How often XTC drops all but the last of the tokens that reach `xtc_threshold`. Off at 0.
+    xtc_probability, with_xtc_probability: f32 = 0.0, in 0.0..=1.0;
+    /// The probability from which XTC counts a token as a top choice. Default: 0.1.
+    xtc_threshold, with_xtc_threshold: f32 = 0.1, in 0.0..=1.0;
+    /// The order of the filters. One that is not named is skipped.
+    samplers: Option<Vec<FilterName>> = None, by order::check;
+    /// The three penalties count only this many of the last tokens. 0 turns them off; -1, the default, is all.
+    repeat_last_n, with_repeat_last_n: i64 = -1, by checks::count_or_all;
+    /// Bans a token that would repeat a sequence of this many tokens in the prompt or the output. Off at 0.
+    no_repeat_ngram_size, with_no_repeat_ngram_size: usize = 0, by checks::length;
+    /// DRY subtracts this from a token that would extend a repetition. Off at 0.
+    dry_multiplier, with_dry_multiplier: f32 = 0.0, by checks::finite_from::<0>;
+    /// DRY's penalty grows by this factor with each token of the repetition: at least 1. Default: 1.75.
+    dry_base, with_dry_base: f32 = 1.75, by checks::finite_from::<1>;
+    /// The length of repetition from which DRY penalises. Default: 2.
+    dry_allowed_length, with_dry_allowed_length: usize = 2, by checks::length;
+    /// DRY looks at this many of the last tokens. 0 turns it off, and -1 is all. Default: 64.
+    dry_penalty_last_n, with_dry_penalty_last_n: i64 = 64, by checks::count_or_all;
+    /// Texts or token sequences across which DRY sees no repetition.
+    dry_sequence_breakers: Option<Breakers> = None, by breakers::check;
+    /// Forces the end of a thinking block after this many tokens. Off at -1.
+    thinking_token_budget, with_thinking_token_budget: i64 = -1, by checks::count_or_all;
+    /// Replaces the temperature and the filters inside a thinking block.
+    thinking_params: Option<ThinkingParams> = None;
 }
 
 impl SamplingParams {
@@ -142,9 +176,26 @@ impl SamplingParams {
         self
     }
 
-    /// The bad words and the stop words, without a copy.
-    pub(crate) fn shared_words(&self) -> (Arc<[Vec<TokenId>]>, Arc<[StopWord]>) {
-        (Arc::clone(&self.bad_words.entries), Arc::clone(&self.stop_words.entries))
+    /// Sets the order of the filters. One that is not named is skipped, the temperature too.
+    #[must_use]
+    pub fn with_samplers(mut self, order: impl IntoIterator<Item = FilterName>) -> Self {
+        self.samplers = Some(order.into_iter().collect());
+        self
+    }
+
+    /// The order of the filters.
+    pub fn samplers(&self) -> &[FilterName] {
+        self.samplers.as_deref().unwrap_or(FilterName::DEFAULT_ORDER)
+    }
+
+    /// The stop words, without a copy.
+    pub(crate) fn shared_stop_words(&self) -> std::sync::Arc<[StopWord]> {
+        self.stop_words.entries.clone()
+    }
+
+    /// Whether DRY is on. It compares bits, so that a caller who flushes denormals gets the same answer.
+    pub(crate) fn has_dry(&self) -> bool {
+        self.dry_multiplier.to_bits().cast_signed() > 0 && self.dry_penalty_last_n != 0
     }
 }
 
@@ -197,34 +248,5 @@ impl StopWord {
         ref token_ids: &[TokenId];
         /// Where the word may begin.
         scope: StopScope;
-    }
-}
-
-/// Ends a request whose output ends in `min_count` copies of one pattern.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-#[cfg_attr(feature = "serde", serde(default, deny_unknown_fields))]
-pub struct RepetitionDetection {
-    pub(super) max_pattern_size: usize,
-    pub(super) min_pattern_size: usize,
-    pub(super) min_count: usize,
-}
-
-impl RepetitionDetection {
-    /// Looks for at least two copies (`min_count`) of a pattern with one of `pattern_sizes` tokens.
-    /// A smallest size of 0 means 1; a largest size of 0 turns detection off.
-    pub fn new(pattern_sizes: std::ops::RangeInclusive<usize>, min_count: usize) -> Self {
-        let (min_pattern_size, max_pattern_size) = pattern_sizes.into_inner();
-        Self { max_pattern_size, min_pattern_size, min_count }
-    }
-
-    /// The sizes of pattern that are looked for.
-    pub fn pattern_sizes(&self) -> std::ops::RangeInclusive<usize> {
-        self.min_pattern_size.max(1)..=self.max_pattern_size
-    }
-
-    /// The copies that end a request.
-    pub fn min_count(&self) -> usize {
-        self.min_count
     }
 }

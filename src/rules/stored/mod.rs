@@ -9,7 +9,7 @@ mod v1;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use super::end::End;
-use super::params::{ChangedKeys, ParamOverrides, SamplingParams};
+use super::params::{ChangedKeys, LoopAction, ParamOverrides, RepetitionDetection, SamplingParams};
 use super::state::RequestState;
 use crate::base::in_default_mode;
 
@@ -44,9 +44,46 @@ impl<'de> Deserialize<'de> for SamplingParams {
     }
 }
 
+/// `repetition_detection` in a text format. In a binary one it keeps the layout of version 1.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename = "RepetitionDetection", default, deny_unknown_fields)]
+struct LoopKeys {
+    max_pattern_size: usize,
+    min_pattern_size: usize,
+    min_count: usize,
+    action: Option<LoopAction>,
+}
+
+impl Serialize for RepetitionDetection {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self { max_pattern_size, min_pattern_size, min_count, action } = *self;
+        if action == LoopAction::Stop {
+            return v1::LoopRule::from(*self).serialize(serializer);
+        }
+        if !serializer.is_human_readable() {
+            return Err(ser::Error::custom(
+                "a binary format holds a loop's action only within SamplingParams",
+            ));
+        }
+        LoopKeys { max_pattern_size, min_pattern_size, min_count, action: Some(action) }.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for RepetitionDetection {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        if !deserializer.is_human_readable() {
+            return v1::LoopRule::deserialize(deserializer).map(Self::from);
+        }
+        let LoopKeys { max_pattern_size, min_pattern_size, min_count, action } =
+            LoopKeys::deserialize(deserializer)?;
+        Ok(Self { max_pattern_size, min_pattern_size, min_count, action: action.unwrap_or_default() })
+    }
+}
+
 /// The version is the outermost tag, so that text and binary formats both read it first.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[allow(clippy::large_enum_variant, reason = "it lasts only while one state is read or written")]
 enum Versioned {
     V1(v1::State),
     V2(v1::State<SamplingParams, End>),

@@ -12,7 +12,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::base::TokenId;
 use crate::rules::end;
-use crate::rules::params::{LogprobsMode, RepetitionDetection, SamplingParams, StopScope, StopWord};
+use crate::rules::params::{
+    LogprobsMode, LoopAction, RepetitionDetection, SamplingParams, StopScope, StopWord,
+};
 use crate::rules::state::RequestState;
 
 /// Version 2 has the same fields, with the present parameters and end.
@@ -56,14 +58,16 @@ macro_rules! params {
         }
 
         impl Params {
-            /// `None` if a parameter that version 1 lacks is set, or a bias is below its range.
+            /// `None` if a parameter or an action that version 1 lacks is set, or a bias is below its range.
             pub fn new(params: &SamplingParams) -> Option<Self> {
                 let (mut rest, defaults) = (params.clone(), SamplingParams::new());
                 let stored = Self {
                     $($field: Some(replace(&mut rest.$field, defaults.$field).into()),)*
                     $($option: rest.$option.take().map(Into::into),)*
                 };
-                (rest == SamplingParams::new() && !params.logit_bias().any(|(_, bias)| bias < -100.0)).then_some(stored)
+                let has_action = params.repetition_detection.is_some_and(|rule| rule.action != LoopAction::Stop);
+                let has_ban = params.logit_bias().any(|(_, bias)| bias < -100.0);
+                (rest == SamplingParams::new() && !has_action && !has_ban).then_some(stored)
             }
 
             /// Parameters of version 2, given as JSON, in a form that old releases refuse. See [`Mode::V2`].
@@ -139,7 +143,7 @@ impl From<Mode> for LogprobsMode {
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename = "RepetitionDetection", default, deny_unknown_fields)]
-struct LoopRule {
+pub(super) struct LoopRule {
     max_pattern_size: usize,
     min_pattern_size: usize,
     min_count: usize,
@@ -147,7 +151,7 @@ struct LoopRule {
 
 impl From<RepetitionDetection> for LoopRule {
     fn from(
-        RepetitionDetection { max_pattern_size, min_pattern_size, min_count }: RepetitionDetection,
+        RepetitionDetection { max_pattern_size, min_pattern_size, min_count, action: _ }: RepetitionDetection,
     ) -> Self {
         Self { max_pattern_size, min_pattern_size, min_count }
     }

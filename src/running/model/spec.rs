@@ -3,6 +3,7 @@
 use crate::base::{Error, Result, TokenId};
 use crate::rules::config::SamplerConfig;
 use crate::rules::degenerate::DegenerateTokens;
+use crate::rules::thinking::ThinkingMarkers;
 
 /// The facts about a model that sampling depends on.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -12,6 +13,7 @@ pub struct ModelSpec {
     eos_token_ids: Vec<TokenId>,
     degenerate_tokens: DegenerateTokens,
     batch_invariant: bool,
+    thinking_markers: Option<ThinkingMarkers>,
 }
 
 impl ModelSpec {
@@ -24,6 +26,7 @@ impl ModelSpec {
             eos_token_ids: Vec::new(),
             degenerate_tokens: DegenerateTokens::default(),
             batch_invariant: false,
+            thinking_markers: None,
         }
     }
 
@@ -39,6 +42,18 @@ impl ModelSpec {
     pub fn with_degenerate_tokens(mut self, tokens: DegenerateTokens) -> Self {
         self.degenerate_tokens = tokens;
         self
+    }
+
+    /// Sets how the model marks its thinking blocks.
+    #[must_use]
+    pub fn with_thinking_markers(mut self, markers: impl Into<Option<ThinkingMarkers>>) -> Self {
+        self.thinking_markers = markers.into();
+        self
+    }
+
+    /// How the model marks its thinking blocks, if it has any.
+    pub fn thinking_markers(&self) -> Option<&ThinkingMarkers> {
+        self.thinking_markers.as_ref()
     }
 
     /// Declares that a row of logits has the same bits alone, in any batch and under any prefill
@@ -60,6 +75,7 @@ impl ModelSpec {
             .with_max_seq_len(self.max_seq_len)
             .with_eos_token_ids(self.eos_token_ids.iter().copied())
             .with_degenerate_tokens(self.degenerate_tokens.clone())
+            .with_thinking_markers(self.thinking_markers.clone())
     }
 
     getters! {

@@ -35,7 +35,7 @@ pub(in crate::serve) struct Sizes {
     pub context: usize,
     /// The context, or the KV cache if that is smaller.
     longest_sequence: usize,
-    config: SamplerConfig,
+    pub config: SamplerConfig,
     /// The longest token, as a JSON string and as a JSON list of bytes.
     pub as_string: usize,
     as_list: usize,

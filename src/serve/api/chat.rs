@@ -31,7 +31,8 @@ pub(super) fn parse(mut fields: Fields, server: &Server, sizes: &Sizes, streamed
     if top > 0 && !logprobs {
         return Err(invalid("top_logprobs", "it needs logprobs to be true"));
     }
-    let mut sampling = Sampling::parse(&mut fields, server, Api::ChatCompletions, logprobs.then_some(top))?;
+    let mut sampling =
+        Sampling::parse(&mut fields, server, sizes, Api::ChatCompletions, logprobs.then_some(top))?;
     copies::check_lists(server, &sampling, sampling.n)?;
     let names = ("chatcmpl-", if streamed { "chat.completion.chunk" } else { "chat.completion" });
     let envelope = Envelope::parse(&mut fields, server, names, &sampling, streamed)?;

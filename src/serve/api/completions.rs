@@ -31,7 +31,7 @@ pub(super) fn parse(mut fields: Fields, server: &Server, sizes: &Sizes, streamed
         return Err(unsupported("echo", "echo with logprobs in a stream"));
     }
     let special = fields.take("add_special_tokens")?.unwrap_or(true);
-    let mut sampling = Sampling::parse(&mut fields, server, Api::Completions, logprobs)?;
+    let mut sampling = Sampling::parse(&mut fields, server, sizes, Api::Completions, logprobs)?;
     let names = ("cmpl-", "text_completion");
     let envelope = Envelope::parse(&mut fields, server, names, &sampling, streamed)?;
 

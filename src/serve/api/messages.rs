@@ -23,7 +23,7 @@ pub(super) fn parse(mut fields: Fields, server: &Server, sizes: &Sizes, streamed
     let foreign =
         ["echo", "add_special_tokens", "logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids"];
     check_absent(&fields, &foreign, "on this route")?;
-    let mut sampling = Sampling::parse(&mut fields, server, Api::Messages, None)?.single()?;
+    let mut sampling = Sampling::parse(&mut fields, server, sizes, Api::Messages, None)?.single()?;
     let system = fields.take_value("system").map(|system| prompt::text("system", &system)).transpose()?;
     let turns: Vec<Value> = fields.require("messages")?;
     // On this API a last turn by the assistant is to be continued, and the template would close it.

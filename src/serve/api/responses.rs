@@ -50,7 +50,7 @@ pub(super) fn parse(mut fields: Fields, server: &Server, sizes: &Sizes, streamed
     let included = include.iter().any(|name| name == "message.output_text.logprobs");
     let top = fields.take("top_logprobs")?.unwrap_or(0);
     let logprobs = (included || top > 0).then_some(top);
-    let mut sampling = Sampling::parse(&mut fields, server, Api::Responses, logprobs)?.single()?;
+    let mut sampling = Sampling::parse(&mut fields, server, sizes, Api::Responses, logprobs)?.single()?;
     // Through their shortest decimals, so that 0.7 does not come back as 0.699999988.
     for (name, value) in [("temperature", sampling.params.temperature()), ("top_p", sampling.params.top_p())]
     {

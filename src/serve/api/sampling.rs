@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::budget::Sizes;
 use super::fields::{Fields, invalid, typed, unsupported};
 use super::{aliases, prompt};
 use crate::base::TokenId;
@@ -33,6 +34,7 @@ impl Sampling {
     pub fn parse(
         fields: &mut Fields,
         server: &Server,
+        sizes: &Sizes,
         api: Api,
         logprobs: Option<usize>,
     ) -> Result<Self, Failure> {
@@ -68,8 +70,11 @@ impl Sampling {
                 None => {}
             }
         }
-        let params = given.over(server.default_params.clone());
-        check_penalty_window(fields, &params)?;
+        let mut params = given.over(server.default_params.clone());
+        // The engine would do this too, but on the thread that every request waits for.
+        if let Some(tokenizer) = &server.tokenizer {
+            params = tokenizer.vocabulary().resolve_breakers(params, sizes.config.vocab_size())?;
+        }
         // OpenAI's range, which is narrower than the library's.
         params
             .logit_bias()
@@ -109,17 +114,6 @@ impl Sampling {
             .with_include_stop_str_in_output(self.include_stop_str_in_output)
             .with_skip_special_tokens(self.skip_special_tokens)
     }
-}
-
-/// Our penalties count all tokens. llama.cpp's window passes only where it makes no difference.
-fn check_penalty_window(fields: &Fields, params: &SamplingParams) -> Result<(), Failure> {
-    const NAME: &str = "repeat_last_n";
-    let penalties =
-        [params.repetition_penalty() - 1.0, params.frequency_penalty(), params.presence_penalty()];
-    if penalties != [0.0; 3] && fields.peek(NAME).is_some_and(|window| window != -1) {
-        return Err(unsupported(NAME, "a repeat_last_n other than -1 while a penalty is on"));
-    }
-    Ok(())
 }
 
 /// Each is a list of ids, or a text, which is banned with and without a space before it.

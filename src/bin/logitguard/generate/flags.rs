@@ -1,6 +1,8 @@
 //! A flag for each key of a `params` object. The flags are turned into such an object, so that flags and
 //! files share one reader.
 
+use std::convert::Infallible;
+
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use logitguard::{ParamOverrides, SamplingParams, TokenId};
 use serde::Serialize;
@@ -67,7 +69,15 @@ fn flag((name, help): (&'static str, &'static str)) -> Arg {
         }
         "bad_words" => words("bad-word"),
         "stop_words" => words("stop-word"),
-        "repetition_detection" => arg.value_name("MIN,MAX,COUNT").value_parser(repetition),
+        "repetition_detection" => arg.value_name("MIN,MAX,COUNT[,end_thinking]").value_parser(repetition),
+        "samplers" => arg.value_name("NAME,...").value_parser(names),
+        "dry_sequence_breakers" => (list.alias("dry-sequence-breaker").value_name("TEXT|JSON"))
+            .allow_hyphen_values(true)
+            .value_parser(breakers)
+            .help(format!("{help} Give one flag for each text, or a JSON list [default: newline : \" *]")),
+        "thinking_params" => {
+            arg.value_name("JSON").value_parser(|text: &str| serde_json::from_str::<Value>(text))
+        }
         _ if is_switch => {
             arg.action(ArgAction::Set).num_args(0).default_missing_value("true").value_parser(plain)
         }
@@ -92,6 +102,9 @@ impl clap::FromArgMatches for SamplerFlags {
             let value = match flag(key).get_action() {
                 _ if name == "logit_bias" => {
                     Value::Object(values.filter_map(|it| it.as_object().cloned()).flatten().collect())
+                }
+                _ if name == "dry_sequence_breakers" => {
+                    values.filter_map(|it| it.as_array().cloned()).flatten().collect()
                 }
                 ArgAction::Append => values.collect(),
                 _ => values.next()?,
@@ -139,7 +152,20 @@ fn word(text: &str) -> Result<Value, &'static str> {
     numbers(text).map(Value::from)
 }
 
+/// llama.cpp puts semicolons between them.
+fn names(text: &str) -> Result<Value, Infallible> {
+    Ok(text.split([',', ';']).map(str::trim).filter(|name| !name.is_empty()).collect())
+}
+
+fn breakers(text: &str) -> Result<Value, Infallible> {
+    Ok(serde_json::from_str(text).map_or_else(|_| json!([text]), Value::Array))
+}
+
 fn repetition(text: &str) -> Result<Value, &'static str> {
+    let (text, action) = match text.rsplit_once(',') {
+        Some((numbers, action)) if text.matches(',').count() == 3 => (numbers, Some(action.trim())),
+        _ => (text, None),
+    };
     let [min, max, count] = numbers(text)?[..] else { return Err("expected three numbers") };
-    Ok(json!({"min_pattern_size": min, "max_pattern_size": max, "min_count": count}))
+    Ok(json!({"min_pattern_size": min, "max_pattern_size": max, "min_count": count, "action": action}))
 }

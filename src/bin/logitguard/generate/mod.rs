@@ -40,7 +40,9 @@ pub fn run(args: &Args) -> Exit {
     let defaults = args.params.to_object();
     let params = Params::parse(defaults.clone(), &SamplingParams::new()).map_err(Failure::Input)?;
     // What can be refused without the model is refused before it is downloaded.
-    params.sampling.validate(&args.engine.sampler.configure(SamplerConfig::new(limits::MAX_VOCAB_SIZE)))?;
+    params
+        .sampling
+        .validate_without_model(&args.engine.sampler.configure(SamplerConfig::new(limits::MAX_VOCAB_SIZE)))?;
 
     if let Some(path) = &args.input {
         let lines = Lines::read(path)?;

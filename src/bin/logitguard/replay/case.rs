@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 
 use logitguard::limits::MAX_VOCAB_SIZE;
 use logitguard::models::read_safetensors_header;
-use logitguard::{DegenerateTokens, Dtype, RequestState, Sampler, SamplerConfig, SamplingParams, TokenId};
+use logitguard::{
+    DegenerateTokens, Dtype, RequestState, Sampler, SamplerConfig, SamplingParams, ThinkingMarkers, TokenId,
+};
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 use serde_json::Value;
@@ -31,6 +33,7 @@ struct CaseLine {
     eos_token_ids: Option<Vec<TokenId>>,
     degenerate: Option<Degenerate>,
     on_nan: Option<OnNan>,
+    thinking: Option<Thinking>,
 }
 
 #[derive(Clone, Deserialize, PartialEq, Eq, Hash)]
@@ -39,6 +42,14 @@ struct Degenerate {
     run_length: Option<usize>,
     #[serde(default)]
     pinned: bool,
+}
+
+#[derive(Clone, Deserialize, PartialEq, Eq, Hash)]
+#[serde(deny_unknown_fields)]
+struct Thinking {
+    start: Vec<TokenId>,
+    end: Vec<TokenId>,
+    forced_end: Option<Vec<TokenId>>,
 }
 
 #[derive(Deserialize)]
@@ -59,6 +70,7 @@ pub struct Shape {
     eos_token_ids: Vec<TokenId>,
     degenerate: Option<Degenerate>,
     on_nan: Option<OnNan>,
+    thinking: Option<Thinking>,
 }
 
 impl Shape {
@@ -70,6 +82,10 @@ impl Shape {
             let declared = DegenerateTokens::new(token_ids)?
                 .with_run_length(run_length.unwrap_or(DegenerateTokens::DEFAULT_RUN_LENGTH))?;
             config = config.with_degenerate_tokens(declared).with_degenerate_pinned(pinned);
+        }
+        if let Some(Thinking { start, end, forced_end }) = self.thinking.clone() {
+            let markers = ThinkingMarkers::new(start, end.clone()).with_forced_end(forced_end.unwrap_or(end));
+            config = config.with_thinking_markers(markers);
         }
         let nan_policy = self.on_nan.map_or(config.nan_policy(), Into::into);
         Sampler::new(args.backend(), config.with_nan_policy(nan_policy))
@@ -125,8 +141,9 @@ impl CaseReader {
                 .with_output(&line.output_token_ids.unwrap_or_default())
                 .with_child_index(line.child_index.unwrap_or(0));
         let (eos_token_ids, degenerate) = (line.eos_token_ids.unwrap_or_default(), line.degenerate);
+        let (on_nan, thinking) = (line.on_nan, line.thinking);
         let shape =
-            Shape { dtype, width, raw_dtype, vocab_size, eos_token_ids, degenerate, on_nan: line.on_nan };
+            Shape { dtype, width, raw_dtype, vocab_size, eos_token_ids, degenerate, on_nan, thinking };
         Ok((
             shape,
             Case {

@@ -1,6 +1,9 @@
 //! Steps on generated rows, each compared with the `reference` backend.
 
-use logitguard::{Dtype, LogprobsMode, NanPolicy, SamplerConfig, SamplingParams, TokenId};
+use logitguard::{
+    Dtype, FilterName, LogprobsMode, NanPolicy, SamplerConfig, SamplingParams, ThinkingMarkers,
+    ThinkingParams, TokenId,
+};
 
 use super::rows::{DTYPES, Kind, Matrix};
 use super::scenario::{Inputs, Scenario};
@@ -8,7 +11,7 @@ use super::{Checked, Subject};
 use crate::splitmix::Rng;
 
 /// How many sets of parameters [`params`] has.
-const VARIANTS: usize = 17;
+const VARIANTS: usize = 23;
 
 /// Between them the variants take every parameter but the stop rules, and every path of a backend.
 fn params(variant: usize, width: usize, rng: &mut Rng) -> SamplingParams {
@@ -36,7 +39,20 @@ fn params(variant: usize, width: usize, rng: &mut Rng) -> SamplingParams {
         13 => processed(base.with_temperature(1e6).with_top_p(0.5)),
         14 => processed(base.with_temperature(1e-5).with_repetition_penalty(0.5)),
         15 => processed(base.with_min_tokens(2).with_stop_token_ids((0..8).map(low))),
-        _ => processed(penalised(base.with_top_k(2048).with_top_p(0.99).with_min_p(1e-5))),
+        16 => processed(penalised(base.with_top_k(2048).with_top_p(0.99).with_min_p(1e-5))),
+        17 => processed(base.with_top_n_sigma(2.5)),
+        18 => processed(base.with_typical_p(0.9)),
+        19 => base.with_xtc_probability(0.9).with_xtc_threshold(0.01),
+        20 => processed(base.with_top_k(50).with_top_p(0.9).with_top_n_sigma(3.0).with_typical_p(0.8))
+            .with_samplers([FilterName::TopP, FilterName::TopK, FilterName::TypicalP, FilterName::TopNSigma]),
+        21 => processed(penalised(base.with_repeat_last_n(3).with_no_repeat_ngram_size(3)))
+            .with_dry_multiplier(2.0)
+            .with_dry_allowed_length(0)
+            .with_dry_sequence_breakers([vec![low(7)], vec![low(1), low(2)]]),
+        // One token cannot be both markers.
+        _ if width == 1 => base,
+        _ => processed(base.with_thinking_token_budget(2))
+            .with_thinking_params(ThinkingParams::new().with_top_k(5)),
     }
 }
 
@@ -53,10 +69,14 @@ impl Shape {
     /// Request `i` has the parameters of variant `first_variant + i`, and rows of the `i`th kind.
     pub fn scenario(self, kinds: &[Kind], first_variant: usize) -> Scenario {
         let rng = &mut Rng((self.width * VARIANTS + first_variant) as u64);
+        let markers = (self.width > 1).then(|| ThinkingMarkers::new([0], [1, 1]));
         let request = |index| {
             let params = params(first_variant + index, self.width, rng);
             let mut token = |end: usize| rng.below(end.min(self.width)) as TokenId;
-            (params, (0..1 + index % 7 * 20).map(|at| token([16, usize::MAX][at % 2])).collect())
+            let mut prompt =
+                Vec::from_iter((0..1 + index % 7 * 20).map(|at| token([16, usize::MAX][at % 2])));
+            prompt.extend(params.thinking_params().map(|_| 0));
+            (params, prompt)
         };
         let requests = (0..self.batch).map(request).collect();
         let step = |_| {
@@ -65,7 +85,7 @@ impl Shape {
             Inputs::new(Matrix::new(&rows, self.dtype, [0, 3, 64][(self.width + first_variant) % 3]))
         };
         Scenario {
-            config: SamplerConfig::new(self.width),
+            config: SamplerConfig::new(self.width).with_thinking_markers(markers),
             requests,
             steps: (0..self.steps).map(step).collect(),
         }
