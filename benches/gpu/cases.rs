@@ -2,7 +2,8 @@
 //! steps under the same names.
 
 use logitguard::{
-    DegenerateTokens, LogprobsMode, RepetitionDetection, SamplerConfig, SamplingParams, StopWord, TokenId,
+    DegenerateTokens, DrawMethod, LogprobsMode, RepetitionDetection, SamplerConfig, SamplingParams, StopWord,
+    TokenId,
 };
 
 use crate::common::Rng;
@@ -53,6 +54,8 @@ pub fn other_steps(vocab_size: usize) -> Vec<Case> {
         Case { mask: Some(mask(vocab_size, |id| id % 17 != 0)), ..case("mask_wide", k50()) },
         Case { mask: Some(mask(vocab_size, |id| id % 1009 == 500)), ..case("mask_narrow", k50()) },
         case("k50_p0.9_penalties", k50_with_penalties()),
+        case("gumbel", SamplingParams::new().with_temperature(0.8).with_draw(DrawMethod::Gumbel)),
+        case("gumbel_top_p", SamplingParams::new().with_top_p(0.95).with_draw(DrawMethod::Gumbel)),
         case("top_n_sigma", SamplingParams::new().with_top_n_sigma(1.0)),
         case("typical", SamplingParams::new().with_typical_p(0.9)),
         case("xtc", SamplingParams::new().with_xtc_probability(1.0)),

@@ -2,12 +2,15 @@
 #![allow(dead_code, reason = "each benchmark uses its own part")]
 
 mod read;
+pub mod recorded;
+pub mod rounds;
 
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use criterion::Criterion;
 use logitguard::SamplingParams;
+use rounds::median;
 
 /// Rows that a case rotates through, so that none stays in the nearest caches.
 pub const ROWS: usize = 16;
@@ -106,10 +109,4 @@ fn round(work: &mut impl FnMut()) -> Duration {
     let start = Instant::now();
     work();
     start.elapsed()
-}
-
-fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values: Vec<f64> = values.collect();
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }

@@ -1,76 +1,69 @@
-//! The Rust side of `scripts/bench-peers`: it writes the rows, or times one sampler on one case.
+//! The Rust side of `scripts/bench-peers`: it times one sampler on one case, or writes the rows for llama.cpp.
 
-#[path = "../../../tests/common/mod.rs"]
-mod common;
 #[path = "../../support/read.rs"]
 mod read;
+#[path = "../../support/recorded.rs"]
+mod recorded;
+#[path = "../../support/rounds.rs"]
 mod rounds;
-mod samplers;
 
 use std::error::Error;
-use std::fs;
-use std::time::Duration;
 
+use candle_core::{Device, Tensor};
+use candle_transformers::generation::{LogitsProcessor, Sampling};
 use logitguard::SamplingParams;
-use rounds::Rounds;
+use recorded::Recorded;
 use serde_json::{Value, json};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-const USAGE: &str = "expected `rows FILE WIDTH` or `logitguard|candle FILE WIDTH [NAME=VALUE]...`";
+const USAGE: &str = "expected `rows RECORDING FILE` or `logitguard|candle RECORDING [NAME=VALUE]...`";
 
-fn write_rows(path: &str, width: usize) -> Result<()> {
-    let rows = (0..common::REAL_ROWS).flat_map(|row| common::real_row_of_width(row, width));
-    Ok(fs::write(path, rows.flat_map(f32::to_ne_bytes).collect::<Vec<_>>())?)
+/// From the index of a row to a token. The tensors are made beforehand, as a model would hand them over.
+fn candle(rows: &[Vec<f32>], params: &SamplingParams) -> Result<impl FnMut(usize) -> u32> {
+    let (temperature, k, p) =
+        (f64::from(params.temperature()), params.top_k() as usize, f64::from(params.top_p()));
+    let sampling = match (k > 0, p < 1.0) {
+        _ if temperature == 0.0 => Sampling::ArgMax,
+        (false, false) => Sampling::All { temperature },
+        (true, false) => Sampling::TopK { k, temperature },
+        (false, true) => Sampling::TopP { p, temperature },
+        (true, true) => Sampling::TopKThenTopP { k, p, temperature },
+    };
+    let mut processor = LogitsProcessor::from_sampling(1, sampling);
+    let tensors = rows.iter().map(|row| Tensor::new(&row[..], &Device::Cpu));
+    let tensors = tensors.collect::<candle_core::Result<Vec<_>>>()?;
+    Ok(move |row: usize| processor.sample(&tensors[row]).unwrap())
 }
 
-fn read_rows(path: &str, width: usize) -> Result<Vec<Vec<f32>>> {
-    let values: Vec<_> = fs::read(path)?.as_chunks().0.iter().copied().map(f32::from_ne_bytes).collect();
-    Ok(values.chunks_exact(width).map(Vec::from).collect())
-}
-
-/// Blocks of our rounds alternate with blocks of each way to read, so that all meet the same machine.
-/// A read is slow just after other work, which would flatter us, so every block has its own warm-up.
-fn time_logitguard(rows: &[Vec<f32>], params: SamplingParams) -> Result<Value> {
-    const BLOCKS: usize = 16;
-    const WARM_UP: Duration = Duration::from_millis(5);
-
-    let mut step = samplers::logitguard(rows, params)?;
-    let mut ours = Rounds::new(rows.len());
-    let mut reads = read::WAYS.map(|read| (read, Rounds::new(rows.len())));
-    for _ in 0..BLOCKS {
-        ours.record(WARM_UP, Duration::from_millis(30), &mut step);
-        for (read, rounds) in &mut reads {
-            rounds.record(WARM_UP, Duration::from_millis(5), |row| read(bytemuck::cast_slice(&rows[row])));
-        }
-    }
-    let read_us = reads.into_iter().map(|(_, rounds)| rounds.median_micros()).reduce(f64::min);
-    let tokens: Vec<_> = (0..rows.len()).map(step).collect();
-    Ok(json!({ "us": ours.median_micros(), "read_us": read_us, "tokens": tokens }))
-}
-
-fn time_candle(rows: &[Vec<f32>], params: SamplingParams) -> Result<Value> {
-    let mut step = samplers::candle(rows, params)?;
-    let mut rounds = Rounds::new(rows.len());
-    rounds.record(Duration::from_millis(50), Duration::from_millis(500), &mut step);
-    let tokens: Vec<_> = (0..rows.len()).map(step).collect();
-    Ok(json!({ "us": rounds.median_micros(), "tokens": tokens }))
+fn time(rows: &[Vec<f32>], mut step: impl FnMut(usize) -> u32) -> Value {
+    let timing = rounds::time_rows(rows, &mut step);
+    let tokens = Vec::from_iter((0..rows.len()).map(step));
+    json!({ "us": timing.mean, "worst_us": timing.worst, "read_us": timing.read, "tokens": tokens })
 }
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["rows", path, width] => write_rows(path, width.parse()?),
-        [sampler @ ("logitguard" | "candle"), path, width, ref pairs @ ..] => {
+        ["rows", recording, path] => {
+            let rows = Recorded::read(recording.as_ref())?.rows;
+            std::fs::write(path, bytemuck::cast_slice(&rows.concat()))?;
+            println!("{}", rows[0].len());
+        }
+        [sampler @ ("logitguard" | "candle"), recording, ref pairs @ ..] => {
             let mut params = json!({});
             for pair in pairs {
                 let (name, value) = pair.split_once('=').ok_or(USAGE)?;
-                params[name] = value.parse()?;
+                params[name] = value.parse().unwrap_or_else(|_| value.into());
             }
-            let time = if sampler == "candle" { time_candle } else { time_logitguard };
-            println!("{}", time(&read_rows(path, width.parse()?)?, serde_json::from_value(params)?)?);
-            Ok(())
+            let (recorded, params) = (Recorded::read(recording.as_ref())?, serde_json::from_value(params)?);
+            let timing = match sampler {
+                "candle" => time(&recorded.rows, candle(&recorded.rows, &params)?),
+                _ => time(&recorded.rows, recorded.stepper(params)?),
+            };
+            println!("{timing}");
         }
-        _ => Err(USAGE.into()),
+        _ => return Err(USAGE.into()),
     }
+    Ok(())
 }
