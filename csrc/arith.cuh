@@ -14,20 +14,32 @@ constexpr float kLog2E = 0x1.715476p0f, kLn2 = 0x1.62e430p-1f;
 
 DEVICE float saturate(float x) { return fminf(fmaxf(x, kLowestFloat), -kLowestFloat); }
 
-// For a positive normal x.
-DEVICE float natural_log(float x) {
-  int exponent = int(__float_as_uint(x) >> 23) - 127;
-  float mantissa = __uint_as_float((__float_as_uint(x) & 0x007fffffu) | 0x3f800000u);
-  if (mantissa > 0x1.6a09e6p0f) {
-    mantissa = __fmul_rn(mantissa, 0.5f);
-    exponent++;
-  }
-  const float s = __fdiv_rn(__fsub_rn(mantissa, 1.0f), __fadd_rn(mantissa, 1.0f)), square = __fmul_rn(s, s);
+// A positive normal number as `mantissa * 2^exponent`, with the mantissa nearest to 1.
+struct Octaves {
+  float mantissa, exponent;
+};
+
+DEVICE Octaves split_octaves(float x) {
+  const float mantissa = __uint_as_float((__float_as_uint(x) & 0x007fffffu) | 0x3f800000u);
+  const bool is_high = mantissa > 0x1.6a09e6p0f;
+  return {is_high ? __fmul_rn(mantissa, 0.5f) : mantissa,
+          __int2float_rn(int(__float_as_uint(x) >> 23) - 127 + is_high)};
+}
+
+// Of `above / below`.
+DEVICE float twice_atanh(float above, float below) {
+  const float s = __fdiv_rn(above, below), square = __fmul_rn(s, s);
   float series = __fmaf_rn(2.0f / 9.0f, square, 2.0f / 7.0f);
   series = __fmaf_rn(series, square, 2.0f / 5.0f);
   series = __fmaf_rn(series, square, 2.0f / 3.0f);
-  series = __fmaf_rn(series, square, 2.0f);
-  return __fmaf_rn(__int2float_rn(exponent), kLn2, __fmul_rn(s, series));
+  return __fmul_rn(s, __fmaf_rn(series, square, 2.0f));
+}
+
+// For a positive normal x.
+DEVICE float natural_log(float x) {
+  const Octaves split = split_octaves(x);
+  return __fmaf_rn(split.exponent, kLn2,
+                   twice_atanh(__fsub_rn(split.mantissa, 1.0f), __fadd_rn(split.mantissa, 1.0f)));
 }
 
 DEVICE float log_of_total(uint64_t total) { return natural_log(__fmul_rn(__ull2float_rn(total), 0x1p-40f)); }

@@ -57,13 +57,14 @@ struct __align__(16) Bins {
     }
   }
 
-  // A barrier must lie between the last addition and this.
+  // A barrier must lie between the last addition and these two.
+  DEVICE uint64_t worth(uint32_t bin) const { return uint64_t(high[bin]) << 32 | low[bin]; }
+
   template <uint32_t kThreads>
   DEVICE OwnBins<kThreads> own() const {
     OwnBins<kThreads> share;
 #pragma unroll
-    for (uint32_t i = 0; i < share.kCount; i++)
-      share.worth[i] = uint64_t(high[share.bin(i)]) << 32 | low[share.bin(i)];
+    for (uint32_t i = 0; i < share.kCount; i++) share.worth[i] = worth(share.bin(i));
     return share;
   }
 };

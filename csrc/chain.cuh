@@ -136,14 +136,11 @@ DEVICE Draw draw_as_summed(Block& block, const Top& top, const Left& left, const
   return is_exact || clearance > (drawn.total >> 17) + block.view.row.length() + 2 ? drawn : Draw{};
 }
 
-// The draw that ends a chain. It leaves the best key that was kept in the task.
+// The cumulative draw that ends a chain.
 template <class Block>
 OUT_OF_LINE Draw draw_left(Block& block, const Top top, const Left left) {
   const Request& request = block.view.request;
   const logitguard_filter& filter = request.filter;
-  // Either draw has a barrier before this is read.
-  if (threadIdx.x == 0) block.task.best_kept = left.high;
-
   const bool needs_total =
       !request.raw_logprobs && (request.logprobs != kNone || request.logprob_ids.count != 0);
   const logitguard_link& first = link_of(request, 0);

@@ -123,6 +123,11 @@ typedef struct {
 #define LOGITGUARD_RULE_TYPICAL 4
 #define LOGITGUARD_RULE_XTC 5
 
+// The draws. The last is the Gumbel draw where nobody asks for the kept set or its logprobs.
+#define LOGITGUARD_DRAW_CUMULATIVE 0
+#define LOGITGUARD_DRAW_GUMBEL 1
+#define LOGITGUARD_DRAW_GUMBEL_ALONE 2
+
 // The most pattern sizes of a loop, and the most tokens in the forced end of a thinking block.
 #define LOGITGUARD_MAX_PATTERN 1024
 #define LOGITGUARD_MAX_FORCED 256
@@ -184,7 +189,7 @@ typedef struct {
   uint32_t has_top_p;
   // Whether the first filter, or else the draw, needs sums over the whole row.
   uint32_t needs_sums;
-  uint32_t unused;
+  uint32_t draw;
 } logitguard_filter;
 
 // What a request with a thinking parameter has. Kernels change the last two.

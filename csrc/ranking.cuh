@@ -4,7 +4,7 @@
 // All threads call each function, and each ends in a barrier.
 #pragma once
 
-#include "arith.cuh"
+#include "gumbel.cuh"
 #include "request.cuh"
 #include "select.cuh"
 
@@ -22,11 +22,14 @@ struct Draw {
   uint32_t ranked;
 };
 
-// The token drawn is the first, in id order, whose running weight exceeds this.
+DEVICE uint64_t draw_word(const Request& request) {
+  return random_word(request.seed, request.skipped + request.generated(), request.redraws,
+                     request.child_index);
+}
+
+// The cumulative draw takes the first token, in id order, whose running weight exceeds this.
 DEVICE uint64_t draw_point(const Request& request, uint64_t total) {
-  return __umul64hi(
-      random_word(request.seed, request.skipped + request.generated(), request.redraws, request.child_index),
-      total);
+  return __umul64hi(draw_word(request), total);
 }
 
 // The best token of the row. The row has a candidate.
@@ -94,6 +97,10 @@ DEVICE Draw draw_ranked(Block& block, const Softmax& softmax, uint32_t ranked) {
 
   const Key cut = block.list[kept - 1];
   const uint64_t total = block.few[kept - 1];
+  if (request.filter.draw != LOGITGUARD_DRAW_CUMULATIVE) {
+    const Entrant entrant = Entrant::of(own, softmax.temperature, Noise(draw_word(request)).log(id));
+    return {winner_of(block.partials, is_kept ? entrant : Entrant{}), cut, total, ranked};
+  }
   const uint64_t point = draw_point(request, total);
   uint64_t before = 0;
   for_few(kept, [&](uint32_t i) {

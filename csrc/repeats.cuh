@@ -194,7 +194,8 @@ static __global__ void __launch_bounds__(kStepThreads, 2) find_repeats(const log
   const uint32_t length = request.history.count;
   const uint32_t stored_break_end =
       request.drafted == 0 ? break_end : repeats.break_end_of(block.partials, length);
-  if (threadIdx.x == 0) stored.counted = length, stored.break_end = stored_break_end, *rows_done = 0;
+  if (threadIdx.x == 0)
+    stored.counted = length, stored.break_end = stored_break_end, atomicExch(rows_done, 0u);
   if (length == repeats.counted) return;
   repeats.for_matches(length, true, [&](uint32_t distance, uint32_t matched) {
     request.items(repeats.matches)[distance - 1] = matched;

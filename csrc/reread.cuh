@@ -66,10 +66,15 @@ struct Selection {
   DEVICE uint32_t id_of(Key key) const { return key_tie_breaker(key) ^ view.tie_flip; }
 };
 
-// For each window of `groups`: opens it, queues its groups that reach `floor`, and calls
-// `read(first group of the window, groups queued)`.
-template <class Block, class Take, class Read>
-DEVICE void for_windows(Block& block, Groups groups, uint32_t floor, Take take, Read read) {
+struct AnyGroup {
+  DEVICE bool operator()(uint32_t, uint32_t) const { return true; }
+};
+
+// For each window of `groups`: opens it, queues its groups that reach `floor` and are `wanted(group, level)`,
+// and calls `read(first group of the window, groups queued)`.
+template <class Block, class Take, class Read, class Wanted = AnyGroup>
+DEVICE void for_windows(Block& block, Groups groups, uint32_t floor, Take take, Read read,
+                        Wanted wanted = {}) {
   using Maxima = Batch<Block::kThreads>;
 #pragma unroll 1
   for (uint32_t first = groups.first; first < groups.last; first += kWindow) {
@@ -79,10 +84,11 @@ DEVICE void for_windows(Block& block, Groups groups, uint32_t floor, Take take, 
     block.view.open(block.split.bits, {first, last}, floor, take);
 #pragma unroll 1
     for (uint32_t group = first + threadIdx.x; group < last; group += Maxima::kSize) {
-      const uint32_t reaching =
-          Maxima(block.view.maxima, group, last, kAbsentLevel).where([&](uint32_t level) {
-            return level >= max(floor, kAbsentLevel + 1);
-          });
+      const Maxima levels(block.view.maxima, group, last, kAbsentLevel);
+      uint32_t reaching = levels.where([&](uint32_t level) { return level >= max(floor, kAbsentLevel + 1); });
+#pragma unroll
+      for (uint32_t i = 0; i < Maxima::kDepth; i++)
+        reaching &= ~(uint32_t(!wanted(group + i * Block::kThreads, levels.at[i])) << i);
       if (reaching == 0) continue;
       uint32_t place = atomicAdd(&block.queued, uint32_t(__popc(reaching)));
       for_bits(reaching, [&](uint32_t i) { block.queue[place++] = uint16_t(group + i * Block::kThreads); });
@@ -178,17 +184,19 @@ struct Logits {
 };
 
 // Passes the values of the `groups` that reach `floor` to `visit(position, logits, shown)`, and those that
-// the view replaces there to `take(position, value)`.
+// the view replaces there to `take(position, value)`. A group that is not `wanted(group, level)` is not
+// visited.
 //
 // It is made for passes that work on every value, while the next ones load. Whole warps visit together,
 // a quartet to a group. What lies outside the row is -inf.
-template <class Block, class Take, class Visit>
-DEVICE void for_logits(Block& block, Groups groups, uint32_t floor, Take take, Visit visit) {
+template <class Block, class Take, class Visit, class Wanted = AnyGroup>
+DEVICE void for_logits(Block& block, Groups groups, uint32_t floor, Take take, Visit visit,
+                       Wanted wanted = {}) {
   constexpr uint32_t kQuartets = Block::kThreads / kQuartet;
   static_assert(Logits::kCount == 2 * kChunk, "a thread has two chunks");
   const auto row = block.view.row;
   const auto shown = block.view.shown(block.split.bits);
-  for_windows(block, groups, floor, take, [&](uint32_t first, uint32_t queued) {
+  const auto read = [&](uint32_t first, uint32_t queued) {
     const auto position_in = [&](uint32_t round) {
       const uint32_t place = round + lane_index() / kQuartet;
       return place < queued ? block.queue[place] * kGroup + threadIdx.x % kQuartet * Logits::kCount : row.end;
@@ -211,7 +219,8 @@ DEVICE void for_logits(Block& block, Groups groups, uint32_t floor, Take take, V
       const uint32_t offset = position < row.end ? position - first * kGroup : 0;
       visit(position, logits, shown(offset) | shown(offset + kChunk) << kChunk);
     }
-  });
+  };
+  for_windows(block, groups, floor, take, read, wanted);
 }
 
 }  // namespace logitguard

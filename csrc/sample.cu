@@ -15,6 +15,7 @@
 //   nucleus.cuh   top_p without top_k: the cut.
 //   draw.cuh      Large top_k, and the draw from many tokens.
 //   chain.cuh     In place of those three: any other filters, or another order of them.
+//   race.cuh      The Gumbel draw from many tokens. With a temperature alone, nothing is weighed for it.
 //   logprobs.cuh  If they are wanted.
 //   details.cuh   The entropy, the logprobs of given tokens and the kept set, if they are wanted.
 //   commit.cuh    Once all of a request's rows are done: the drafts, the history and the stop rules.

@@ -9,6 +9,7 @@
 #include "details.cuh"
 #include "logprobs.cuh"
 #include "nucleus.cuh"
+#include "race.cuh"
 #include "view.cuh"
 
 namespace logitguard {
@@ -28,11 +29,9 @@ struct Task {
   uint32_t token, end;
   // The token that is scored or forced, or kNone if one is to be drawn.
   uint32_t given;
-  // For a chain: the moment that its first link needs, what its links have left, and the `high` of that once
-  // the token is drawn from it.
+  // For a chain: the moment that its first link needs, and what its links have left.
   uint64_t chain_moment = 0;
   Left left = {};
-  Key best_kept = kNoKey;
   // While a link sums what is left: the positions at which that ends among tied values.
   uint32_t last_of_least = 0, first_of_most = 0;
 };
@@ -49,6 +48,11 @@ DEVICE Softmax softmax_of(const Request& request, const Top& top) {
 // The level below which min_p keeps nothing. It never keeps -inf.
 DEVICE uint32_t floor_of(const Request& request, const Softmax& softmax) {
   return max(level_of(__fadd_rn(softmax.max, request.filter.min_p_offset)), kLowestFiniteLevel);
+}
+
+// Whether the token comes from race_wide.
+DEVICE bool is_bare_race(const logitguard_filter& filter) {
+  return (filter.draw == LOGITGUARD_DRAW_GUMBEL_ALONE) & (filter.top_k == 0);
 }
 
 // Whether the row passes the guard, and has a candidate.
@@ -77,7 +81,7 @@ DEVICE Top raw_top(Block& block, const Top& top) {
 // The top of what the token was drawn from.
 template <class Block>
 DEVICE Top kept_top(const Block& block, const Top& top) {
-  return block.task.best_kept == kNoKey ? top : top.from(block.task.best_kept);
+  return block.task.left.high == kNoKey ? top : top.from(block.task.left.high);
 }
 
 // For a request with a thinking parameter. Inside a block it swaps the filter. If the token is forced, the
@@ -165,8 +169,19 @@ OUT_OF_LINE Draw draw_wide(Block& block, const Top given, uint32_t floor) {
   return kept.cut == kNoKey ? Draw{} : draw_from_strips(block, top, softmax, kept);
 }
 
+// As draw_wide without top_k, for a Gumbel draw of which only the token is wanted. If top_p needs its exact
+// cut after all, it changes nothing.
+template <class Block>
+OUT_OF_LINE Draw race_wide(Block& block, const Top given, const Draw from) {
+  const Top top = kept_top(block, given);
+  const Request& request = block.view.request;
+  if (!request.filter.has_top_p) return {race(block, top, from.cut), from.cut, 0, 0};
+  const Key token = race_in_nucleus(block, top, softmax_of(request, top), key_level(from.cut));
+  return token == kNoKey ? from : Draw{token, from.cut, 0, 0};
+}
+
 // Filters and draws, once the links of a chain have been applied. If `ranked` is kNotListed, it has only
-// found the cut from which draw_wide must go on.
+// found the cut from which race_wide or draw_wide must go on.
 template <class Block>
 DEVICE Draw draw(Block& block, const Top& top) {
   const Request& request = block.view.request;
@@ -174,6 +189,7 @@ DEVICE Draw draw(Block& block, const Top& top) {
   if (__builtin_expect(request.filter.chain.count != 0, false)) {
     const Left left = block.task.left;
     if (left.high == kNoKey) return {};
+    if (is_bare_race(request.filter)) return {kNoKey, left.low, 0, kNotListed};
     if (request.filter.top_k == 0) return draw_left(block, top, left);
     floor = key_level(left.low);
   } else {
@@ -254,7 +270,12 @@ DEVICE void sample_row(Block& block, const SampleJob& job, const Top& top) {
   const Task& task = block.task;
   const Request& request = block.view.request;
   Draw drawn = is_drawn(block, top) ? draw(block, top) : Draw{};
+  if ((drawn.ranked == kNotListed) & is_bare_race(request.filter)) drawn = race_wide(block, top, drawn);
   if (drawn.ranked == kNotListed) drawn = draw_wide(block, top, key_level(drawn.cut));
+  // A draw from many tokens that has a total is the cumulative one. The Gumbel draw takes only its cut.
+  if ((request.filter.draw != LOGITGUARD_DRAW_CUMULATIVE) & (request.filter.top_k != 1) &
+      (drawn.ranked == 0) & (drawn.total != 0))
+    drawn.token = race(block, kept_top(block, top), drawn.cut);
   uint32_t token = drawn.token == kNoKey ? task.given : block.id_of(drawn.token);
   uint32_t end = token == kNone ? LOGITGUARD_END_BROKEN_INVARIANT : LOGITGUARD_RUNNING;
   if (task.plan.flags & LOGITGUARD_ROW_BAD_EDIT) token = kNone, end = LOGITGUARD_END_BAD_EDIT;

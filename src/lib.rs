@@ -71,10 +71,10 @@ pub use rules::degenerate::DegenerateTokens;
 pub use rules::degenerate::{ConfigFields, DegenerateRegistry};
 pub use rules::edits::Edit;
 pub use rules::end::{End, Fault, Finish};
+pub use rules::params::{DrawMethod, StopScope, StopWord, ThinkingParams};
 pub use rules::params::{FilterName, LogprobsMode, LoopAction, RepetitionDetection, SamplingParams};
 #[cfg(feature = "serde")]
 pub use rules::params::{ParamOverrides, generation_config::GenerationConfig};
-pub use rules::params::{StopScope, StopWord, ThinkingParams};
 pub use rules::state::RequestState;
 pub use rules::thinking::ThinkingMarkers;
 pub use running::stats::{Latency, Stats};

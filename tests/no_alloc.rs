@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use common::{BACKENDS, Rng, RowKind};
 use logitguard::{
-    Backend, DegenerateTokens, Edit, GrammarMasks, Logits, LogprobsMode, NanPolicy, RepetitionDetection,
-    Sampler, SamplerConfig, SamplingParams, Step, StopWord,
+    Backend, DegenerateTokens, DrawMethod, Edit, GrammarMasks, Logits, LogprobsMode, NanPolicy,
+    RepetitionDetection, Sampler, SamplerConfig, SamplingParams, Step, StopWord,
 };
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
@@ -41,7 +41,7 @@ const WIDTH: usize = 20_011;
 const DRAFT: u32 = 17;
 
 /// The kind of row and the parameters of each request. The last one drafts.
-fn requests() -> [(RowKind, SamplingParams); 10] {
+fn requests() -> [(RowKind, SamplingParams); 12] {
     let plain = SamplingParams::new().with_seed(1);
     let penalised = plain.clone().with_repetition_penalty(1.2).with_frequency_penalty(0.5);
     let watched = plain.clone().with_stop_words([StopWord::spanning([1, 2, 3])]).with_min_tokens(20);
@@ -72,6 +72,8 @@ fn requests() -> [(RowKind, SamplingParams); 10] {
             RowKind::Real,
             penalised.clone().with_repeat_last_n(5).with_dry_multiplier(0.8).with_no_repeat_ngram_size(9),
         ),
+        (RowKind::Real, plain.clone().with_temperature(2.0).with_top_p(0.9)),
+        (RowKind::Real, plain.clone().with_top_p(0.9).with_draw(DrawMethod::Gumbel)),
         (RowKind::Real, penalised.with_logprobs(3).with_logprobs_mode(LogprobsMode::Processed)),
     ]
 }

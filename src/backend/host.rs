@@ -57,13 +57,12 @@ impl Host {
     /// With memory for rows of `width`.
     pub fn new(backend: Backend, threads: usize, width: usize) -> Result<Self> {
         let pool = Pool::new(threads)?;
-        let workers =
-            (0..pool.threads()).map(|_| backend.row_worker(width).map(|rows| Worker::new(rows, width)));
+        let workers = (0..pool.threads()).map(|_| backend.row_worker(width).map(Worker::new));
         Ok(Self { workers: workers.collect::<Result<_>>()?, pool })
     }
 
     pub fn single_threaded() -> Self {
-        Self { pool: Pool::default(), workers: vec![Worker::new(Box::new(Cpu::new(0)), 0)] }
+        Self { pool: Pool::default(), workers: vec![Worker::new(Box::new(Cpu::new(0)))] }
     }
 
     /// Samples `step`. `requests` and `results` follow the order of its spans; the results of its scored
@@ -102,9 +101,9 @@ impl Host {
 }
 
 impl Worker {
-    fn new(rows: Box<dyn RowWorker>, width: usize) -> Mutex<Self> {
+    fn new(rows: Box<dyn RowWorker>) -> Mutex<Self> {
         let banned = Vec::with_capacity(2 * MAX_STOP_IDS + MAX_WORDS);
-        Mutex::new(Self { rows, banned, repeats: RepeatFinder::new(width) })
+        Mutex::new(Self { rows, banned, repeats: RepeatFinder::new() })
     }
 
     /// Runs `work`, and says whether it got through without a panic. A panic must harm only the request
@@ -144,9 +143,9 @@ impl Worker {
                 raw: processed.and(Some(raw)),
                 nan_policy: config.nan_policy(),
                 masks: Masks::new(state, allowed, step.mask(row), config, &mut self.banned),
-                penalties: request.penalties.as_ref(),
+                penalties: request.penalties.as_deref(),
                 edits: request.repeats.as_ref().map_or(edits, |repeats| {
-                    self.repeats.edits(repeats, &state.params, &state.tokens, edits, config.vocab_size())
+                    self.repeats.edits(repeats, &state.params, &state.tokens, edits)
                 }),
                 filter,
                 random: request.random_word(redraws),
@@ -210,7 +209,7 @@ mod tests {
     fn a_panic_fails_only_the_request_or_score_at_hand() {
         let config = SamplerConfig::new(2);
         let mut host = Host::new(Backend::Cpu, 2, 2).unwrap();
-        host.workers.fill_with(|| Worker::new(Box::new(Buggy(Cpu::new(2))), 2));
+        host.workers.fill_with(|| Worker::new(Box::new(Buggy(Cpu::new(2)))));
         // The first request's draft comes true before its second row panics.
         let rows = [0.0, 1.0, 13.0, 0.0, 0.0, 1.0, 13.0, 0.0];
         let spans =

@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use super::picks::{Order, Ties, TopKParams};
 use super::row::{Outputs, RowInput, RowWorker, Sampled, Verdict};
 use crate::base::TokenId;
+use crate::base::arith::gumbel::{Noise, Score};
 use crate::base::arith::key::Key;
 use crate::base::arith::spread::Spread;
 use crate::base::arith::weight::{Softmax, Temperature, draw_point, entropy};
@@ -12,7 +13,7 @@ use crate::logits::Row;
 use crate::rules::end::Fault;
 use crate::rules::filters::{Centre, Filter, Link, Rule, min_p_cut, sigma_cut};
 use crate::rules::masks::has_bit;
-use crate::rules::params::LogprobsMode;
+use crate::rules::params::{DrawMethod, LogprobsMode};
 
 pub(super) struct Reference;
 
@@ -56,7 +57,7 @@ fn sample(input: &RowInput<'_>, out: Outputs<'_>) -> Result<TokenId, Fault> {
     if kept.is_empty() {
         return Err(Fault::NoCandidates);
     }
-    let Filter { temperature, min_p_offset, top_k, top_p, ref chain } = *input.filter;
+    let Filter { temperature, min_p_offset, top_k, top_p, ref chain, draw } = *input.filter;
     let plain = [Some(Rule::MinP(min_p_offset)), top_k.map(Rule::TopK), top_p.map(Rule::TopP)];
     for link in
         chain.iter().copied().chain(plain.into_iter().flatten().map(|rule| Link { rule, temperature }))
@@ -67,9 +68,14 @@ fn sample(input: &RowInput<'_>, out: Outputs<'_>) -> Result<TokenId, Fault> {
 
     let mut by_id = kept.clone();
     by_id.sort_by_key(|key| key.id());
-    let token = by_id[first_past(&by_id, softmax, draw_point(input.random, total(&kept, softmax)))].id();
-
-    let token = input.scored.unwrap_or(token);
+    let score = |key: &&Key| Score::new(**key, temperature.value, Noise::new(input.random).log(key.id()));
+    let drawn = match draw {
+        DrawMethod::Cumulative => {
+            by_id[first_past(&by_id, softmax, draw_point(input.random, total(&kept, softmax)))]
+        }
+        DrawMethod::Gumbel => *kept.iter().max_by_key(score).unwrap_or(&kept[0]),
+    };
+    let token = input.scored.unwrap_or(drawn.id());
 
     let (wanted, Outputs { logprobs, details }) = (input.wanted, out);
     if let Some(max_kept) = wanted.kept {

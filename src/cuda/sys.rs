@@ -45,6 +45,9 @@ pub const LOGITGUARD_RULE_TOP_N_SIGMA: u32 = 2;
 pub const LOGITGUARD_RULE_TOP_P: u32 = 3;
 pub const LOGITGUARD_RULE_TYPICAL: u32 = 4;
 pub const LOGITGUARD_RULE_XTC: u32 = 5;
+pub const LOGITGUARD_DRAW_CUMULATIVE: u32 = 0;
+pub const LOGITGUARD_DRAW_GUMBEL: u32 = 1;
+pub const LOGITGUARD_DRAW_GUMBEL_ALONE: u32 = 2;
 pub const LOGITGUARD_MAX_PATTERN: u32 = 1024;
 pub const LOGITGUARD_MAX_FORCED: u32 = 256;
 #[repr(C)]
@@ -141,7 +144,7 @@ pub struct logitguard_filter {
     pub top_k: u32,
     pub has_top_p: u32,
     pub needs_sums: u32,
-    pub unused: u32,
+    pub draw: u32,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]

@@ -9,7 +9,7 @@
 
 use std::cmp::Reverse;
 
-use super::params::{FilterName, SamplingParams};
+use super::params::{DrawMethod, FilterName, SamplingParams};
 use crate::base::arith::key::Key;
 use crate::base::arith::log::ln;
 use crate::base::arith::spread::Spread;
@@ -29,6 +29,7 @@ pub(crate) struct Filter {
     pub top_p: Option<Share>,
     /// If it has any link, the three above are off.
     pub chain: Vec<Link>,
+    pub draw: DrawMethod,
 }
 
 /// A filter, and the temperature that it sees.
@@ -59,6 +60,7 @@ pub(crate) static GREEDY: Filter = Filter {
     top_k: Some(1),
     top_p: None,
     chain: Vec::new(),
+    draw: DrawMethod::Cumulative,
 };
 
 impl Filter {
@@ -79,7 +81,7 @@ impl Filter {
             );
         }
 
-        let unfiltered = || Self { temperature, top_k: None, ..GREEDY.clone() };
+        let unfiltered = || Self { temperature, top_k: None, draw: params.draw(), ..GREEDY.clone() };
         let (mut plain, mut links) = (unfiltered(), &chain[..]);
         if let [Link { rule: Rule::MinP(offset), .. }, rest @ ..] = links {
             (plain.min_p_offset, links) = (*offset, rest);

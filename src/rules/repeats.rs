@@ -4,6 +4,8 @@
 //! would make it longer still. DRY lowers that token, and an n-gram bans it. Both become edits of the row, ahead of the
 //! step's own, so backends need to know nothing of them.
 
+use std::collections::HashMap;
+
 use super::edits::TokenEdit;
 use super::matches::find_matches;
 use super::params::SamplingParams;
@@ -60,26 +62,33 @@ fn dry_penalty(params: &SamplingParams, mut excess: u32) -> f32 {
     penalty.min(f32::MAX)
 }
 
-/// A *grade* is 0 for a token that neither rule touches, this for one that is banned, and otherwise 1 more than the
-/// tokens by which its repetition exceeds `dry_allowed_length`.
+/// A *grade* is this for a token that is banned, and otherwise the tokens by which its repetition exceeds
+/// `dry_allowed_length`.
 const BANNED: u32 = u32::MAX;
 
 /// One thread's working memory. It grows to fit a longer history or a wider row.
 #[derive(Default)]
 pub(crate) struct RepeatFinder {
     matches: Vec<u32>,
-    /// By token. All are 0 between calls.
-    grades: Vec<u32>,
+    /// It is empty between calls.
+    grades: HashMap<TokenId, u32>,
     graded: Vec<TokenId>,
     edits: Vec<TokenEdit>,
 }
 
 impl RepeatFinder {
-    /// With room for rows of `width`, and for usual histories.
-    pub fn new(width: usize) -> Self {
-        const ROOM: usize = 8192;
-        let (graded, edits) = (Vec::with_capacity(ROOM.min(width)), Vec::with_capacity(ROOM.min(width)));
-        Self { matches: Vec::with_capacity(ROOM), grades: vec![0; width], graded, edits }
+    /// With room for usual histories.
+    pub fn new() -> Self {
+        const TOKENS: usize = 8192;
+        const GRADED: usize = 512;
+        let (graded, edits) = (Vec::with_capacity(GRADED), Vec::with_capacity(GRADED));
+        // Entries that are removed leave marks, which a table that is half empty clears without growing.
+        Self {
+            matches: Vec::with_capacity(TOKENS),
+            grades: HashMap::with_capacity(2 * GRADED),
+            graded,
+            edits,
+        }
     }
 
     /// The edits for the row after `tokens`, in the order of their tokens: those of the rules, and then the `given`.
@@ -89,17 +98,15 @@ impl RepeatFinder {
         params: &SamplingParams,
         tokens: &[TokenId],
         mut given: &[TokenEdit],
-        vocab_size: usize,
     ) -> &[TokenEdit] {
-        self.grades.resize(vocab_size, 0);
         self.grade(repeats, params, tokens);
         self.graded.sort_unstable();
         self.edits.clear();
         for token in self.graded.drain(..) {
-            let delta = match std::mem::take(&mut self.grades[token as usize]) {
+            let delta = match self.grades.remove(&token).expect("it has been graded") {
                 BANNED => f32::NEG_INFINITY,
                 _ if params.breakers().is_some_and(|breakers| breakers.end(&[token])) => continue,
-                grade => -dry_penalty(params, grade - 1),
+                grade => -dry_penalty(params, grade),
             };
             let (before, rest) = given.split_at(given.partition_point(|edit| edit.token < token));
             self.edits.extend(before.iter().chain(&[TokenEdit { token, delta }]));
@@ -117,14 +124,14 @@ impl RepeatFinder {
             let counted = dry_window.checked_sub(distance).map(|room| room.min(length).min(since_break));
             let grade = match counted.and_then(|counted| counted.checked_sub(allowed)) {
                 _ if (1..=length + 1).contains(&repeats.ngram_size) => BANNED,
-                Some(excess) => excess as u32 + 1,
+                Some(excess) => excess as u32,
                 None => return,
             };
             let token = tokens[tokens.len() - distance];
-            let known = &mut self.grades[token as usize];
-            if *known == 0 {
+            let known = self.grades.entry(token).or_insert_with(|| {
                 self.graded.push(token);
-            }
+                grade
+            });
             *known = grade.max(*known);
         };
         // With these settings a token counts even where nothing before it matches.

@@ -21,7 +21,7 @@ pub(crate) const RESERVED_OUTPUT: usize = 8192;
 pub(crate) struct Request {
     pub state: RequestState,
     pub filter: Filter,
-    pub penalties: Option<Penalties>,
+    pub penalties: Option<Box<Penalties>>,
     /// The tokens that the parameters allow, as a bit set.
     pub allowed: Option<Vec<u64>>,
     pub loops: Loops,
@@ -53,7 +53,7 @@ impl Request {
     fn with_penalties(state: RequestState, penalties: Option<Penalties>, config: &SamplerConfig) -> Self {
         in_default_mode(|| Self {
             filter: Filter::new(&state.params, config.vocab_size()),
-            penalties,
+            penalties: penalties.map(Box::new),
             allowed: masks::allowed_set(&state.params, config.vocab_size()),
             loops: Loops::new(state.params.repetition_detection(), state.output()),
             repeats: Repeats::new(&state.params, &state.tokens),
@@ -169,7 +169,7 @@ impl Request {
             return;
         }
         for token in self.state.tokens.drain(self.state.prompt_len + len..) {
-            if let Some(penalties @ Penalties { window: None, .. }) = &mut self.penalties {
+            if let Some(penalties @ Penalties { window: None, .. }) = self.penalties.as_deref_mut() {
                 penalties.uncount(token);
             }
         }
@@ -177,7 +177,7 @@ impl Request {
             if self.penalties.as_ref().is_some_and(|penalties| penalties.window.is_some()) {
                 let reserved = self.state.room(config).min(RESERVED_OUTPUT);
                 let penalties = Penalties::sliding(&self.state, config.vocab_size(), reserved);
-                self.penalties = penalties.expect("every id of the history has been checked");
+                self.penalties = penalties.expect("every id of the history has been checked").map(Box::new);
             }
             self.repeats = Repeats::new(&self.state.params, &self.state.tokens);
         });

@@ -121,6 +121,10 @@ stats! {
         drafts_proposed,
         /// Draft tokens that came true.
         drafts_accepted,
+        /// Rows of a drafter with NaN or +inf. Each cost a draft, and harmed no request.
+        corrupt_draft_rows,
+        /// Steps in which a drafter failed, and so gave fewer drafts or none.
+        drafter_failures,
     }
     latencies {
         /// The model's part of a step.

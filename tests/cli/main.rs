@@ -6,6 +6,7 @@ mod baseline;
 mod common;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod drafts;
 mod filters;
 mod generate;
 mod health;

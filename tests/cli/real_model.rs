@@ -73,12 +73,12 @@ fn stop_strings_cut_where_vllm_cuts_with_and_without_drafts() {
 #[test]
 fn a_prompt_that_loops_under_greedy_stops_looping_with_dry() {
     let request = |dry_multiplier| {
-        let rule = json!({"max_pattern_size": 12, "min_count": 4});
-        let params = json!({"dry_multiplier": dry_multiplier, "repetition_detection": rule});
-        json!({"prompt": "The cat sat on the mat. The cat sat on the mat. The cat", "params": params})
+        let rule = json!({"max_pattern_size": 16, "min_count": 4});
+        // The loop is of short lines, across which the default breakers would let it go on.
+        let params = json!({"dry_multiplier": dry_multiplier, "dry_sequence_breakers": [], "repetition_detection": rule});
+        json!({"prompt": "Write a song about rain with many choruses.", "params": params})
     };
-    let args =
-        ["generate", "--input", "-", "--raw", "--temperature", "0", "--max-tokens", "80", "--ignore-eos"];
+    let args = ["generate", "--input", "-", "--temperature", "0", "--max-tokens", "100", "--ignore-eos"];
     let lines = logitguard(&args, jsonl([0.0, 0.8].map(request))).exited(0).lines();
     assert_eq!([0, 1].map(|at| lines[at]["finish_reason"].clone()), ["repetition", "length"], "{lines:?}");
 }

@@ -18,6 +18,7 @@ mod costs;
 mod edits;
 mod failures;
 mod graphs;
+mod gumbel;
 mod inputs;
 #[cfg(feature = "cudarc-0-19")]
 mod outputs;

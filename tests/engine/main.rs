@@ -11,6 +11,7 @@ mod device_models;
 mod device_overlap;
 #[cfg(feature = "cuda")]
 mod device_tokens;
+mod drafter;
 mod drive;
 mod grammar;
 mod inject;

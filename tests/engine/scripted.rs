@@ -82,7 +82,7 @@ struct Entry {
     prefix_hash: u64,
 }
 
-type Rule = Box<dyn Fn(&[TokenId]) -> Option<Row>>;
+type Rule = Box<dyn Fn(&[TokenId]) -> Option<Row> + Send>;
 
 #[derive(Default)]
 pub struct Scripted {
@@ -103,7 +103,7 @@ impl Scripted {
     }
 
     /// Has `rule` choose the row that follows a history.
-    pub fn with_rule(mut self, rule: impl Fn(&[TokenId]) -> Option<Row> + 'static) -> Self {
+    pub fn with_rule(mut self, rule: impl Fn(&[TokenId]) -> Option<Row> + Send + 'static) -> Self {
         self.rules.push(Box::new(rule));
         self
     }

@@ -13,7 +13,7 @@ use proptest::sample::select;
 
 use crate::common::{Rng, RowKind};
 use crate::scenes::{with_chain, with_repeats};
-use crate::support::{Seen, cases, fast_backends, listing, run_one};
+use crate::support::{DRAWS, Seen, cases, fast_backends, listing, run_one};
 
 #[derive(Clone, Debug)]
 struct Case {
@@ -69,6 +69,7 @@ fn numeric_params(width: usize) -> impl Strategy<Value = SamplingParams> {
                 .with_logprobs(top)
                 .with_logprobs_mode(mode)
                 .with_seed(seed)
+                .with_draw(DRAWS[seed as usize % 2])
         },
     )
 }

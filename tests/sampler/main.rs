@@ -15,6 +15,7 @@ mod edits;
 mod filters;
 mod float_mode;
 mod guard;
+mod gumbel;
 mod histories;
 mod layers;
 mod life_cycle;

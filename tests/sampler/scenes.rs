@@ -3,7 +3,7 @@
 use logitguard::{Edit, FilterName, LogprobsMode, RepetitionDetection, SamplingParams, StopWord, TokenId};
 
 use crate::common::{REAL_ROWS, Rng, real_row_of_width};
-use crate::support::NEVER;
+use crate::support::{DRAWS, NEVER};
 
 pub struct Scene {
     pub rng: Rng,
@@ -71,6 +71,7 @@ impl Scene {
             .with_min_p(self.rng.pick(&[0.0, 0.0, 0.05]))
             .with_logprobs(self.rng.pick(&[None, Some(0), Some(3)]))
             .with_logprobs_mode(self.rng.pick(&[LogprobsMode::Raw, LogprobsMode::Processed]))
+            .with_draw(self.rng.pick(&DRAWS))
             .with_return_entropy(self.rng.one_in(2))
             .with_return_kept(self.rng.one_in(2));
         for _ in 0..self.rng.below(5) {

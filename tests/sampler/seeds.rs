@@ -1,6 +1,6 @@
 //! A seed fixes the tokens: across pauses, samplers and releases of this crate.
 
-use logitguard::{RequestState, SamplerConfig, SamplingParams};
+use logitguard::{DrawMethod, RequestState, SamplerConfig, SamplingParams};
 
 use crate::common::{REAL_WIDTH, real_row};
 use crate::support::{generate, samplers};
@@ -104,6 +104,34 @@ fn seeds_give_their_pinned_tokens_through_every_filter_penalty_and_mask() {
             let child = sampler.fork(parent, 3).unwrap();
             assert_eq!(generate(&mut sampler, parent, &row, 5), first, "{params:?}");
             assert_eq!(generate(&mut sampler, child, &row, 5), fourth, "child 3 of {params:?}");
+        }
+    }
+}
+
+/// Worked out in the same way, for seed 2024 and for child 3 of the last seed.
+#[test]
+fn seeds_give_their_pinned_tokens_under_the_gumbel_draw() {
+    let row: Vec<f32> = (0..3000).map(|id| (id * 7919 % 1009) as f32 / 64.0 - 8.0).collect();
+    let gumbel = || SamplingParams::new().with_draw(DrawMethod::Gumbel);
+    let cases = [
+        (gumbel(), [[2572, 1128, 1042, 1748, 1992], [818, 1860, 1596, 2315, 647]]),
+        (gumbel().with_temperature(0.25), [[2572, 1128, 1042, 1273, 1992], [818, 1418, 1596, 1286, 1418]]),
+        (gumbel().with_top_k(10), [[1286, 277, 521, 1530, 1530], [1774, 765, 765, 1286, 1774]]),
+        (gumbel().with_top_p(0.1), [[2572, 2328, 1042, 1530, 2816], [1774, 1807, 765, 1286, 1774]]),
+        (
+            gumbel().with_temperature(8.0).with_top_p(0.9),
+            [[361, 1128, 1421, 446, 411], [818, 1526, 1936, 932, 647]],
+        ),
+        (gumbel().with_allowed_token_ids(100..200), [[139, 172, 185, 146, 113], [146, 165, 139, 165, 106]]),
+    ];
+    for mut sampler in samplers(SamplerConfig::new(row.len())) {
+        for (params, expected) in &cases {
+            let tokens = [(2024, 0), (u64::MAX, 3)].map(|(seed, child)| {
+                let state = RequestState::new(params.clone().with_seed(seed), &[]).with_child_index(child);
+                let slot = sampler.resume(&state).unwrap();
+                generate(&mut sampler, slot, &row, 5)
+            });
+            assert_eq!(tokens, *expected, "{params:?}");
         }
     }
 }

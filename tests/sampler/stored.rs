@@ -123,8 +123,8 @@ fn version_2_opens_in_both_encodings() {
 #[test]
 fn the_stored_request_sets_every_parameter() {
     let (stored, defaults) = (stored_json(), to_value(SamplingParams::new()).unwrap());
-    let newer =
-        ["request", "filters"].map(|name| serde_json::from_str::<Value>(&stored_version_2(name)).unwrap());
+    let newer = ["request", "filters", "gumbel"]
+        .map(|name| serde_json::from_str::<Value>(&stored_version_2(name)).unwrap());
     for (key, _) in SamplingParams::keys() {
         let value =
             stored["v1"]["params"].get(key).or(newer.iter().find_map(|it| it["v2"]["params"].get(key)));
@@ -150,6 +150,14 @@ fn a_stored_request_of_version_2_opens_whole_and_is_written_the_same() {
     let bytes = postcard::to_stdvec(&state).unwrap();
     assert_eq!((bytes[0], &bytes[bytes.len() - 4..]), (1, &[1, 1, 7, 2][..]));
     assert_eq!(postcard::from_bytes::<RequestState>(&bytes).unwrap(), state);
+}
+
+#[test]
+fn a_stored_draw_opens_whole_and_is_written_the_same() {
+    let state: RequestState = serde_json::from_str(&stored_version_2("gumbel")).unwrap();
+    assert_eq!(state.params(), &SamplingParams::new().with_seed(7).with_draw(logitguard::DrawMethod::Gumbel));
+    assert_eq!(serde_json::to_string(&state).unwrap(), stored_version_2("gumbel").trim_end());
+    assert_eq!(postcard::from_bytes::<RequestState>(&postcard::to_stdvec(&state).unwrap()).unwrap(), state);
 }
 
 #[test]

@@ -3,14 +3,15 @@
 use std::fmt::Debug;
 
 use logitguard::{
-    Backend, End, Error, GrammarMasks, Logits, LogprobsMode, Outcome, Result, Sampler, SamplerConfig,
-    SamplingParams, Slot, Step, TokenId,
+    Backend, DrawMethod, End, Error, GrammarMasks, Logits, LogprobsMode, Outcome, Result, Sampler,
+    SamplerConfig, SamplingParams, Slot, Step, TokenId,
 };
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::common::BACKENDS;
 
 pub const NEVER: f32 = f32::NEG_INFINITY;
+pub const DRAWS: [DrawMethod; 2] = [DrawMethod::Cumulative, DrawMethod::Gumbel];
 
 /// An emulated row takes milliseconds, so a run that includes CUDA has a tenth of the cases.
 pub fn cases(cases: u32) -> Config {

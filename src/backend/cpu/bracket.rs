@@ -15,6 +15,8 @@ use crate::base::arith::weight::{Share, Softmax, draw_point};
 /// Each round weighs the groups whose best token is at least `2^-depth` as likely as the row's. On real rows
 /// at temperature 1 the first settles most draws, from under a third of the groups.
 const DEPTHS: [f32; 2] = [19.0, 24.0];
+/// The same for top-p.
+const NUCLEUS_DEPTH: f32 = 17.5;
 
 /// A row whose groups from `floor` up have their weights in [`Selector::sums`].
 pub(super) struct Bracket<'a, 'b, S: Simd> {
@@ -66,23 +68,21 @@ impl<'a, 'b, S: Simd> Bracket<'a, 'b, S> {
         None
     }
 
-    /// Lists the nucleus, if it is short and the light groups cannot change it.
+    /// Lists the nucleus, if it is short and the light groups cannot change it. If their maxima leave that open, it
+    /// estimates their weight, which costs a quarter of what weighing them does.
     pub fn nucleus(&mut self, share: Share, selector: &mut Selector) -> Option<Kept> {
-        let mut kept = Kept::ALL;
-        for depth in DEPTHS {
-            self.narrow(depth, &mut selector.sums);
-            let (least, most) = (share.of(self.low), share.of(self.high));
-            // While the bracket is wide beside the weight that top-p drops, the list would be long.
-            if !kept.listed && self.high - self.low > (self.low - least) / 8 {
-                continue;
-            }
-            kept = selector.short_top_p(self.row, self.softmax, kept, most)?;
-            let weight = weight_of(self.row.simd, self.softmax, &selector.list);
-            // The list is enough for the greatest total. Does even the least total need its last token?
-            if weight - self.softmax.weight(kept.cut.value()) < least {
-                return Some(kept);
-            }
+        let floor = self.softmax.max - NUCLEUS_DEPTH / self.softmax.temperature.scale;
+        if self.row.groups_reaching(floor) > self.row.view.groups() / 3 {
+            return None;
         }
-        None
+        self.narrow(NUCLEUS_DEPTH, &mut selector.sums);
+        // No total has a shorter nucleus than the least.
+        let shortest = selector.short_top_p(self.row, self.softmax, Kept::ALL, share.of(self.low))?;
+        if weight_of(self.row.simd, self.softmax, &selector.list) >= share.of(self.high) {
+            return Some(shortest);
+        }
+        let (least, most) = self.row.weight_below(self.softmax, self.floor);
+        let kept = selector.short_top_p(self.row, self.softmax, Kept::ALL, share.of(self.low + least))?;
+        (weight_of(self.row.simd, self.softmax, &selector.list) >= share.of(self.low + most)).then_some(kept)
     }
 }

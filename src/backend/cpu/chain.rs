@@ -10,7 +10,6 @@ use super::lanes::{GROUP, Ones};
 use super::scanned::{Scanned, kept_bits};
 use super::top_k_top_p::{Goal, Kept, Selector};
 use super::view::View;
-use super::weigh::cut_group;
 use crate::backend::row::RowInput;
 use crate::base::TokenId;
 use crate::base::arith::key::Key;
@@ -78,7 +77,7 @@ impl Selector {
             Rule::TopK(k) => self.cut_list(row.simd, Goal::Count, k.min(self.list.len()) as u64),
             Rule::TopP(share) => {
                 let total = self.weigh(row, softmax, kept);
-                self.top_p(row, softmax, kept, share.of(total), total).0
+                self.top_p(row, softmax, kept, share.of(total), total).kept
             }
             Rule::TopNSigma(deviations) => {
                 let listed = || Spread::of(row.max, self.list.iter().map(|key| key.value()));
@@ -114,7 +113,7 @@ impl Selector {
         };
         let (centre, need) = (Centre::new(softmax, total, moment), share.of(total));
         if !kept.listed {
-            let nucleus = self.top_p(row, softmax, kept, need, total).0;
+            let nucleus = self.top_p(row, softmax, kept, need, total).kept;
             row.gather(
                 centre.cut_around(nucleus.cut.value()).max(kept.cut),
                 row.max,
@@ -164,10 +163,7 @@ impl<S: Simd> Scanned<'_, S> {
                 let (mut counts, [mut sums, mut low, mut high]) =
                     (i32x16::splat(self.simd, 0), [[0u64; LANES]; 3]);
                 for index in self.reaching(cut.value()) {
-                    let mut group = self.view.group(self.simd, index);
-                    if cut > Key::FINITE {
-                        group = cut_group(self.simd, group, index, cut);
-                    }
+                    let group = self.kept_group(index, cut);
                     let mut steps = [0; GROUP];
                     for (values, steps) in group.0.into_iter().zip(steps.as_chunks_mut::<16>().0) {
                         let is_near = (max - values).simd_le(FURTHEST);

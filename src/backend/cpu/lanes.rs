@@ -1,10 +1,14 @@
 //! One group of 64 logits in vector registers. Every function here must be inlined into a
 //! vectorised caller, or it is compiled without the instruction set.
 
+use std::ops::RangeInclusive;
+
 use fearless_simd::prelude::*;
-use fearless_simd::{f32x4, f32x16, mask32x16, u8x32, u8x64, u16x16};
+use fearless_simd::{f32x4, f32x16, i32x16, mask32x16, u8x32, u8x64, u16x16};
 
 use crate::base::TokenId;
+use crate::base::arith::gumbel::OCTAVE;
+use crate::base::arith::weight::Softmax;
 use crate::base::simd::{extend, widen_f16};
 use crate::logits::{Dtype, Row};
 pub(super) use crate::rules::masks::GROUP;
@@ -16,6 +20,9 @@ macro_rules! each {
     ($index:ident in [$($value:literal),*] => $body:expr) => { [$({ let $index: usize = $value; $body }),*] };
 }
 pub(super) use each;
+
+/// The true sum of a row's [estimates](Group::estimates), as a share of what floats add them up to.
+pub(super) const ESTIMATED: RangeInclusive<f64> = 0.94..=1.002;
 
 #[derive(Clone, Copy)]
 pub(super) struct Group<S: Simd>(pub [f32x16<S>; 4]);
@@ -67,6 +74,25 @@ impl<S: Simd> Group<S> {
     pub fn masked(self, simd: S, bits: u64) -> Self {
         let none = f32x16::splat(simd, f32::NEG_INFINITY);
         Self(each!(i => mask32x16::from_bitmask(simd, bits >> (i * 16)).select(self.0[i], none)))
+    }
+
+    /// Sets the values under `floor` to -inf.
+    #[inline(always)]
+    pub fn at_or_above(self, simd: S, floor: f32) -> Self {
+        let none = f32x16::splat(simd, f32::NEG_INFINITY);
+        Self(each!(i => self.0[i].simd_ge(floor).select(self.0[i], none)))
+    }
+
+    /// Each value's weight as a share of the best token's, up to 6.2% too high: its exponent in base 2, read as a
+    /// float's bits. The last bits differ between instruction sets.
+    #[inline(always)]
+    pub fn estimates(self, simd: S, softmax: Softmax) -> Self {
+        // Denormals would be slow to add.
+        let least = f32x16::splat(simd, 40.0 * OCTAVE);
+        Self(each!(i => {
+            let bits = (self.0[i] - softmax.max).mul_add(softmax.temperature.scale * OCTAVE, 127.0 * OCTAVE);
+            i32x16::truncate_from(bits.max(least)).bitcast()
+        }))
     }
 
     /// Sets NaN and +inf to -inf.

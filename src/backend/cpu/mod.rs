@@ -4,14 +4,17 @@
 //! +inf and to note the maximum of each *group* of 64 consecutive tokens. After that a group is read again
 //! only if its maximum shows that it can matter. [`top_k_top_p`] finds those filters' [cut](Key),
 //! [`weigh`] sums softmax weights where too many tokens are kept to list, and [`bracket`] lets that skip the
-//! unlikely groups. [`chain`] has the other filters, and other orders. Masks, penalties and edits are applied to each group as it is read ([`view`]), so the row is
-//! never copied.
+//! unlikely groups. [`race`] is the Gumbel draw, and [`chain`] has the other filters and other orders. Masks,
+//! penalties and edits are applied to each group as it is read ([`view`]), so the row is never copied.
 
 mod adjust;
 mod bracket;
 mod chain;
+mod draw;
 mod lanes;
 mod outputs;
+mod packed;
+mod race;
 mod repair;
 mod scan;
 mod scan_halves;
@@ -31,14 +34,14 @@ use super::picks::TopKParams;
 use super::row::{Outputs, RowInput, RowWorker, Sampled, Verdict};
 use crate::base::TokenId;
 use crate::base::arith::key::Key;
-use crate::base::arith::weight::{Softmax, Temperature, UNIT, draw_point, entropy};
+use crate::base::arith::weight::{Softmax, Temperature, entropy};
 use crate::base::simd::dispatch;
 use crate::logits::Row;
 use crate::rules::end::Fault;
-use crate::rules::filters::{Filter, Link};
+use crate::rules::filters::Link;
 use crate::rules::masks::Masks;
-use crate::rules::params::LogprobsMode;
-use bracket::Bracket;
+use crate::rules::params::{DrawMethod, LogprobsMode};
+use draw::draw;
 use lanes::GROUP;
 use outputs::{Draw, describe};
 use repair::repair;
@@ -128,7 +131,7 @@ impl Cpu {
         let top = input.wanted.top.unwrap_or(0);
         let wanted = match input.filter.chain.iter().any(Link::may_drop_best) {
             true => view.groups(),
-            false => input.filter.top_k.unwrap_or(top_k_top_p::NUCLEUS_SIZES[0]).max(top),
+            false => input.filter.top_k.unwrap_or(top_k_top_p::SHORT_NUCLEUS).max(top),
         };
         repair(simd, &view, masks.banned, wanted, &mut self.maxima);
         let mut scanned = Scanned::new(simd, view, &self.maxima);
@@ -170,9 +173,12 @@ fn draw_and_describe<S: Simd>(
 ) -> Result<TokenId, Fault> {
     let (wanted, View { keep, penalties, edits, .. }) = (&input.wanted, row.view);
     let is_raw = input.raw.is_none() && keep.is_none() && penalties.is_none() && edits.is_none();
-    let may_weigh_raw = wanted.weighs_raw() && is_raw && input.filter.temperature.value == 1.0;
+    let may_weigh_raw = wanted.weighs_raw()
+        && is_raw
+        && input.filter.temperature.value == 1.0
+        && input.filter.draw == DrawMethod::Cumulative;
     let processed = wanted.has_logprobs(LogprobsMode::Processed);
-    let drawn = draw(row, left, selector, input.filter, input.random, processed || may_weigh_raw);
+    let drawn = draw(row, left, selector, input, processed || may_weigh_raw);
     let token = input.scored.unwrap_or(drawn.token.id());
 
     if let Some(max_kept) = wanted.kept
@@ -216,66 +222,4 @@ fn combine<'a>(masks: Masks<'a>, scratch: &'a mut [u64]) -> Option<&'a [u64]> {
         scratch[id as usize / GROUP] &= !(1 << (id as usize % GROUP));
     }
     Some(scratch)
-}
-
-/// Applies the filters that are in no chain, and draws.
-fn draw<S: Simd>(
-    row: &Scanned<'_, S>,
-    left: Kept,
-    selector: &mut Selector,
-    filter: &Filter,
-    random: u64,
-    with_total: bool,
-) -> Draw {
-    let softmax = Softmax { max: row.max, temperature: filter.temperature };
-    let floor = filter.floor(row.max);
-    let mut kept = match filter.top_k {
-        Some(1) => {
-            let token = row.best();
-            return Draw { token, softmax, cut: token, total: UNIT };
-        }
-        Some(k) => selector.top_k(row, k, floor.value()),
-        None => Kept { cut: floor.max(left.cut), ..left },
-    };
-    let mut top_p = filter.top_p;
-    let mut total = if kept.cut == Key::FINITE && !kept.listed {
-        let mut bracket = Bracket::new(row, softmax, &mut selector.sums);
-        if top_p.is_none()
-            && !with_total
-            && let Some(token) = bracket.token(random, &mut selector.sums)
-        {
-            return Draw { token, softmax, cut: kept.cut, total: 0 };
-        }
-        if let Some(nucleus) = top_p.and_then(|share| bracket.nucleus(share, selector)) {
-            (kept, top_p) = (nucleus, None);
-            selector.weigh(row, softmax, kept)
-        } else {
-            bracket.close(&mut selector.sums)
-        }
-    } else {
-        selector.weigh(row, softmax, kept)
-    };
-    if let Some(share) = top_p {
-        (kept, total) = selector.top_p(row, softmax, kept, share.of(total), total);
-    }
-    let point = draw_point(random, total);
-    let token = match kept.listed {
-        true => walk_list(row.simd, softmax, &selector.list, point),
-        false => row.walk(softmax, kept.cut, &selector.sums, point),
-    };
-    Draw { token, softmax, cut: kept.cut, total }
-}
-
-/// The first key at which the running sum exceeds `point`.
-fn walk_list<S: Simd>(simd: S, softmax: Softmax, list: &[Key], mut point: u64) -> Key {
-    simd.vectorize(
-        #[inline(always)]
-        || {
-            let mut index = 0;
-            while let Some(rest) = point.checked_sub(softmax.weight(list[index].value())) {
-                (point, index) = (rest, index + 1);
-            }
-            list[index]
-        },
-    )
 }

@@ -5,7 +5,6 @@ use fearless_simd::Simd;
 use super::lanes::{GROUP, Ones};
 use super::scanned::{Scanned, kept_bits};
 use super::top_k_top_p::Selector;
-use super::weigh::cut_group;
 use crate::backend::row::Outputs;
 use crate::base::TokenId;
 use crate::base::arith::key::Key;
@@ -74,9 +73,7 @@ impl<S: Simd> Scanned<'_, S> {
             || {
                 let mut sum = 0;
                 for index in self.reaching(softmax.weightless().max(cut.value())) {
-                    for value in
-                        cut_group(self.simd, self.view.group(self.simd, index), index, cut).to_array()
-                    {
+                    for value in self.kept_group(index, cut).to_array() {
                         sum += softmax.moment(value);
                     }
                 }

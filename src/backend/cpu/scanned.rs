@@ -1,5 +1,7 @@
 //! Questions about a row whose group maxima are known. Each reads only the groups that can matter.
 
+use std::cmp::Ordering;
+
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16};
 
@@ -33,7 +35,12 @@ pub(super) struct Reaching<'a, S: Simd> {
     found: Ones,
 }
 
-impl<S: Simd> Reaching<'_, S> {
+impl<'a, S: Simd> Reaching<'a, S> {
+    #[inline(always)]
+    pub fn new(simd: S, maxima: &'a [[f32; GROUP]], floor: f32) -> Self {
+        Self { simd, maxima, floor, ceiling: None, next_chunk: 0, found: Ones(0) }
+    }
+
     /// Leaves out the groups that also reach `ceiling`.
     #[inline(always)]
     pub fn below(self, ceiling: f32) -> Self {
@@ -72,6 +79,18 @@ pub(super) fn kept_bits<S: Simd>(group: Group<S>, index: usize, cut: Key) -> u64
     ties | group.at_least(value_at(cut.level() + 1))
 }
 
+impl<S: Simd> Group<S> {
+    /// Sets what `cut` drops of group `index` to -inf.
+    #[inline(always)]
+    pub fn kept(self, simd: S, index: usize, cut: Key) -> Self {
+        match index.cmp(&(cut.id() as usize / GROUP)) {
+            Ordering::Less => self.at_or_above(simd, cut.value()),
+            Ordering::Equal => self.masked(simd, kept_bits(self, index, cut)),
+            Ordering::Greater => self.at_or_above(simd, cut.value().next_up()),
+        }
+    }
+}
+
 impl<'a, S: Simd> Scanned<'a, S> {
     /// The length of `maxima` is a multiple of [`GROUP`].
     pub fn new(simd: S, view: View<'a>, maxima: &'a [f32]) -> Self {
@@ -97,7 +116,31 @@ impl<'a, S: Simd> Scanned<'a, S> {
 
     #[inline(always)]
     pub fn reaching(&self, floor: f32) -> Reaching<'a, S> {
-        Reaching { simd: self.simd, maxima: self.maxima, floor, ceiling: None, next_chunk: 0, found: Ones(0) }
+        Reaching::new(self.simd, self.maxima, floor)
+    }
+
+    /// How many groups reach `floor`.
+    #[inline]
+    pub fn groups_reaching(&self, floor: f32) -> usize {
+        self.simd.vectorize(
+            #[inline(always)]
+            || {
+                let mut counts = i32x16::splat(self.simd, 0);
+                for chunk in self.maxima {
+                    let chunk = Group::load(self.simd, chunk);
+                    let [a, b, c, d] = each!(i => chunk.0[i].simd_ge(floor).to_vector());
+                    counts -= (a + b) + (c + d);
+                }
+                counts.reduce_sum() as usize
+            },
+        )
+    }
+
+    /// The values of a group, with -inf for those that `cut` drops.
+    #[inline(always)]
+    pub fn kept_group(&self, index: usize, cut: Key) -> Group<S> {
+        let group = self.view.group(self.simd, index);
+        if cut > Key::FINITE { group.kept(self.simd, index, cut) } else { group }
     }
 
     /// The best token of a row whose maximum is finite.
@@ -224,13 +267,7 @@ impl<'a, S: Simd> Scanned<'a, S> {
                     }
                     .clamp(low + 1, high);
                     round += 1;
-                    let mut counts = i32x16::splat(self.simd, 0);
-                    for chunk in self.maxima {
-                        let chunk = Group::load(self.simd, chunk);
-                        let [a, b, c, d] = each!(i => chunk.0[i].simd_ge(value_at(middle)).to_vector());
-                        counts -= (a + b) + (c + d);
-                    }
-                    match (counts.reduce_sum() as usize).checked_sub(k) {
+                    match self.groups_reaching(value_at(middle)).checked_sub(k) {
                         Some(extra) if extra <= k / 4 => return value_at(middle),
                         Some(_) => low = middle,
                         None => high = middle - 1,

@@ -10,9 +10,12 @@ use crate::base::simd::levels;
 use crate::logits::{Dtype, Logits};
 use crate::rules::config::NanPolicy;
 use crate::rules::edits::{Edit, SortedEdits};
+use crate::rules::filters::Filter;
 use crate::rules::params::{FilterName, SamplingParams};
 use crate::rules::penalties::Penalties;
 use crate::rules::wanted::Wanted;
+
+const DRAWS: [DrawMethod; 2] = [DrawMethod::Cumulative, DrawMethod::Gumbel];
 
 fn assert_all_agree(logits: Logits<'_>, params: &SamplingParams, masks: Masks<'_>, random: u64) -> Sampled {
     let row = logits.on_host().unwrap().row(0, logits.stride());
@@ -35,23 +38,22 @@ fn assert_all_agree(logits: Logits<'_>, params: &SamplingParams, masks: Masks<'_
         wanted: Wanted { top: Some(5), token_ids, mode, entropy: true, kept: Some(row.len()) },
         ..RowInput::greedy(row, NanPolicy::Observe)
     };
-    let run = |sampler: &mut dyn RowWorker| {
+    let run = |sampler: &mut dyn RowWorker, input: &RowInput<'_>| {
         let (mut logprobs, mut details) = Default::default();
-        let sampled = sampler.sample(&input, Outputs { logprobs: &mut logprobs, details: &mut details });
+        let sampled = sampler.sample(input, Outputs { logprobs: &mut logprobs, details: &mut details });
         (sampled, logprobs, details)
     };
-    let expected = run(&mut Reference);
+    let (expected, bare) = (run(&mut Reference, &input), RowInput { wanted: Wanted::default(), ..input });
     for level in levels() {
-        assert_eq!(
-            run(&mut Cpu { level, ..Cpu::new(row.len()) }),
-            expected,
-            "{level:?} {logits:?} {params:?}"
-        );
+        let cpu = &mut Cpu { level, ..Cpu::new(row.len()) };
+        assert_eq!(run(cpu, &input), expected, "{level:?} {logits:?} {params:?}");
+        // A draw of which only the token is wanted takes shortcuts.
+        assert_eq!(run(cpu, &bare).0, expected.0, "{level:?} {logits:?} {params:?}");
     }
     expected.0
 }
 
-fn filters() -> [SamplingParams; 12] {
+fn filters() -> [SamplingParams; 13] {
     let processed = SamplingParams::new().with_logprobs_mode(LogprobsMode::Processed);
     [
         SamplingParams::greedy(),
@@ -73,6 +75,7 @@ fn filters() -> [SamplingParams; 12] {
             FilterName::TopNSigma,
             FilterName::TypicalP,
         ]),
+        processed.clone().with_top_p(0.6),
         processed.with_top_k(30).with_presence_penalty(0.4).with_logit_bias([(7, 31.0), (290, -2.5)]),
     ]
 }
@@ -86,8 +89,11 @@ fn every_instruction_set_gives_the_reference_bits() {
     for logits in [Logits::new(&values, 20_011), Logits::new(&halves, 20_011), Logits::new(&brains, 20_011)] {
         let logits = logits.unwrap();
         for (params, position) in filters().iter().zip(0..) {
-            for grammar in [None, Some(&grammar[..])] {
-                let masks = Masks { grammar, ..Masks::default() };
+            for (grammar, draw) in
+                [None, Some(&grammar[..])].into_iter().flat_map(|it| DRAWS.map(|draw| (it, draw)))
+            {
+                let (masks, params) =
+                    (Masks { grammar, ..Masks::default() }, &params.clone().with_draw(draw));
                 assert!(assert_all_agree(logits, params, masks, random_word(3, position, 0)).1.is_ok());
             }
         }

@@ -2,13 +2,14 @@
 //!
 //! If k groups have a maximum that *reaches* (is at least) some value, then k tokens reach it too. So the
 //! maxima alone give a bound, and the tokens that reach it make a *shortlist* that holds the top k. For a
-//! large k, the bound is guessed from a sample of the row. Top-p tries a small shortlist, then a larger. A
+//! large k, the bound is guessed from a sample of the row. Top-p tries a small shortlist, then [packs](super::packed) many. A
 //! shortlist is itself a ranked prefix, so a cut found in it is exact. If it would overflow (flat or
 //! clustered rows) or falls short, [`search`](super::search) takes over.
 
 use fearless_simd::Simd;
 
 use super::lanes::GROUP;
+use super::packed::Packed;
 use super::scanned::Scanned;
 use crate::backend::counters::PathCounts;
 use crate::base::TokenId;
@@ -19,8 +20,8 @@ use crate::base::arith::weight::{Softmax, UNIT};
 pub(super) const SHORTLIST: usize = 8192;
 /// Tokens looked at to guess where in a row a cut lies.
 pub(super) const SAMPLES: usize = 1024;
-/// The shortlists that top-p tries. Real rows need a handful of tokens; at a high temperature, hundreds.
-pub(super) const NUCLEUS_SIZES: [usize; 2] = [24, 512];
+/// The shortlist that top-p tries. It is enough where a model is sure of itself.
+pub(super) const SHORT_NUCLEUS: usize = 24;
 
 /// What a token is *worth* toward the `need` of a prefix: 1 for top-k, its weight for top-p.
 #[derive(Clone, Copy)]
@@ -51,11 +52,21 @@ impl Kept {
     pub const ALL: Self = Self { cut: Key::FINITE, listed: false };
 }
 
+/// What is kept, and its weight. Unless it is listed or packed, [`Selector::sums`] has each group's share of that.
+#[derive(Clone, Copy)]
+pub(super) struct Weighed {
+    pub kept: Kept,
+    pub total: u64,
+    /// The cut by its place, if the tokens are [packed](super::packed).
+    pub packed_cut: Option<Key>,
+}
+
 pub(super) struct Selector {
     /// The shortlist, in id order.
     pub list: Vec<Key>,
     /// The weight of each group, from the last pass that weighed the row.
     pub sums: Vec<u64>,
+    pub packed: Packed,
     ranked: Vec<Key>,
     pub samples: Vec<u32>,
     /// The paths that the current row has taken, as 0 or 1.
@@ -68,6 +79,7 @@ impl Selector {
         Self {
             list: Vec::with_capacity(width.min(SHORTLIST)),
             sums: vec![0; width.div_ceil(GROUP)],
+            packed: Packed::new(width),
             ranked: Vec::with_capacity(width.min(SHORTLIST)),
             samples: Vec::with_capacity(SAMPLES),
             taken: PathCounts::default(),
@@ -101,8 +113,7 @@ impl Selector {
         Kept { cut, listed: false }
     }
 
-    /// The shortest ranked prefix of `kept` that weighs at least `need` of its `total`, and that prefix's
-    /// weight.
+    /// The shortest ranked prefix of `kept` that weighs at least `need` of its `total`.
     pub fn top_p<S: Simd>(
         &mut self,
         row: &Scanned<'_, S>,
@@ -110,13 +121,18 @@ impl Selector {
         kept: Kept,
         need: u64,
         total: u64,
-    ) -> (Kept, u64) {
+    ) -> Weighed {
         if let Some(kept) = self.short_top_p(row, softmax, kept, need) {
-            return (kept, self.weigh(row, softmax, kept));
+            return Weighed { kept, total: self.weigh(row, softmax, kept), packed_cut: None };
+        }
+        self.taken.rows = 1;
+        if let Some((cut, total)) = self.packed_top_p(row, (softmax, kept.cut), need, total) {
+            let kept = Kept { cut: self.packed.token(row, cut, &self.sums), listed: false };
+            return Weighed { kept, total, packed_cut: Some(cut) };
         }
         self.taken.fallbacks = 1;
-        let (cut, weight) = self.search_weight(row, softmax, need, total, kept.cut.value());
-        (Kept { cut, listed: false }, weight)
+        let (cut, total) = self.search_weight(row, softmax, need, total, kept.cut.value());
+        Weighed { kept: Kept { cut, listed: false }, total, packed_cut: None }
     }
 
     /// The weight of what is kept. Unless that is listed, each group's share goes to `sums`.
@@ -141,13 +157,11 @@ impl Selector {
         }
         // A shortlist may reach below `kept.cut` within a tie, but the prefix ends before that.
         let floor = kept.cut.value();
-        for size in NUCLEUS_SIZES.into_iter().filter(|&size| need <= 4 * size as u64 * UNIT) {
-            self.shortlist(row, size, floor)?;
-            if weight_of(row.simd, softmax, &self.list) >= need {
-                return Some(self.cut_list(row.simd, goal, need));
-            }
+        if need > 4 * SHORT_NUCLEUS as u64 * UNIT {
+            return None;
         }
-        None
+        self.shortlist(row, SHORT_NUCLEUS, floor)?;
+        (weight_of(row.simd, softmax, &self.list) >= need).then(|| self.cut_list(row.simd, goal, need))
     }
 
     /// Lists every token that reaches a value near that of the `k`th, and returns that value, unless

@@ -8,11 +8,11 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, u32x16};
 
-use super::lanes::{GROUP, Group, Ones, each};
+use super::lanes::{ESTIMATED, GROUP, Group, Ones, each};
 use super::scanned::{Scanned, kept_bits};
 use crate::base::TokenId;
 use crate::base::arith::key::Key;
-use crate::base::arith::weight::{EXP2, ROUND, Softmax};
+use crate::base::arith::weight::{EXP2, ROUND, Softmax, UNIT};
 use crate::base::simd::fma;
 
 /// A float from 2^23 to 2^24 counts whole numbers in its low bits.
@@ -42,10 +42,7 @@ impl<S: Simd> Scanned<'_, S> {
                 for index in
                     self.reaching(maxima.start.max(softmax.weightless()).max(f32::MIN)).below(maxima.end)
                 {
-                    let mut group = self.view.group(self.simd, index);
-                    if cut > Key::FINITE {
-                        group = cut_group(self.simd, group, index, cut);
-                    }
+                    let group = self.kept_group(index, cut);
                     let is_light = self.group_max(index) - softmax.max < light;
                     sums[index] = weigh_group(self.simd, group, softmax, is_light);
                     total += sums[index];
@@ -69,6 +66,26 @@ impl<S: Simd> Scanned<'_, S> {
                 // A lesser logit can weigh a few parts in ten million more, and a unit more by rounding.
                 GROUP as u64 * (sum + (sum >> 16) + 2 * self.view.groups() as u64)
             },
+        )
+    }
+
+    /// Closer bounds on the same, from one read of those groups.
+    pub fn weight_below(&self, softmax: Softmax, floor: f32) -> (u64, u64) {
+        let estimate = self.simd.vectorize(
+            #[inline(always)]
+            || {
+                let mut sums = f32x16::splat(self.simd, 0.0);
+                for index in self.reaching(softmax.weightless().max(f32::MIN)).below(floor) {
+                    sums += self.view.group(self.simd, index).estimates(self.simd, softmax).sum16();
+                }
+                f64::from(sums.reduce_sum()) * UNIT as f64
+            },
+        );
+        // Each weight is also rounded to an integer.
+        let rounding = self.view.row.len() as u64;
+        (
+            ((estimate * ESTIMATED.start()) as u64).saturating_sub(rounding),
+            (estimate * ESTIMATED.end()) as u64 + rounding,
         )
     }
 
@@ -96,18 +113,6 @@ impl<S: Simd> Scanned<'_, S> {
     }
 }
 
-/// Sets what `cut` drops to -inf.
-#[inline(always)]
-pub(super) fn cut_group<S: Simd>(simd: S, group: Group<S>, index: usize, cut: Key) -> Group<S> {
-    let floor = match index.cmp(&(cut.id() as usize / GROUP)) {
-        std::cmp::Ordering::Less => cut.value(),
-        std::cmp::Ordering::Equal => return group.masked(simd, kept_bits(group, index, cut)),
-        std::cmp::Ordering::Greater => cut.value().next_up(),
-    };
-    let none = f32x16::splat(simd, f32::NEG_INFINITY);
-    Group(each!(i => group.0[i].simd_ge(floor).select(group.0[i], none)))
-}
-
 /// The sum of [`Softmax::weight`] over a group, by the same operations.
 ///
 /// Vectors cannot convert to 64-bit integers quickly. Adding [`ONES`] to a weight instead rounds it to an
@@ -115,16 +120,8 @@ pub(super) fn cut_group<S: Simd>(simd: S, group: Group<S>, index: usize, cut: Ke
 /// is first split, exactly, into multiples of 2^20 and a remainder.
 #[inline(always)]
 fn weigh_group<S: Simd>(simd: S, group: Group<S>, softmax: Softmax, is_light: bool) -> u64 {
-    let (scale, reach) = (softmax.temperature.scale, softmax.temperature.reach);
     let (mut units, mut megas) = (u32x16::splat(simd, 0), u32x16::splat(simd, 0));
-    let distance = each!(i => (group.0[i] - softmax.max).max(reach));
-    let rounded = each!(i => fma(simd, distance[i], scale, ROUND));
-    let fraction = each!(i => fma(simd, distance[i], scale, -(rounded[i] - ROUND)));
-    let mut power = [f32x16::splat(simd, EXP2[0]); 4];
-    for coefficient in &EXP2[1..] {
-        power = each!(i => fma(simd, power[i], fraction[i], *coefficient));
-    }
-    let exponent = each!(i => f32x16::from_bits(rounded[i].to_bits() << 23));
+    let (power, exponent) = factors(simd, group, softmax);
     if is_light {
         each!(i => units += fma(simd, power[i], exponent[i], ONES).to_bits());
         return counted(units, ONES) as u64;
@@ -135,6 +132,39 @@ fn weigh_group<S: Simd>(simd: S, group: Group<S>, softmax: Softmax, is_light: bo
         units += (fma(simd, power[i], exponent[i], -(high - MEGAS)) + SIGNED_ONES).to_bits();
     });
     ((counted(megas, MEGAS) << 20) + counted(units, SIGNED_ONES)) as u64
+}
+
+/// [`Softmax::weight`] of each value, which a float holds exactly.
+#[inline(always)]
+pub(super) fn weights_of<S: Simd>(simd: S, group: Group<S>, softmax: Softmax) -> Group<S> {
+    let (power, exponent) = factors(simd, group, softmax);
+    Group(each!(i => (power[i] * exponent[i]).round_ties_even()))
+}
+
+/// The sum of those, split as in [`weigh_group`].
+#[inline(always)]
+pub(super) fn sum_weights<S: Simd>(simd: S, weights: Group<S>) -> u64 {
+    let (mut units, mut megas) = (u32x16::splat(simd, 0), u32x16::splat(simd, 0));
+    each!(i => {
+        let high = weights.0[i] + MEGAS;
+        megas += high.to_bits();
+        units += (weights.0[i] - (high - MEGAS) + SIGNED_ONES).to_bits();
+    });
+    ((counted(megas, MEGAS) << 20) + counted(units, SIGNED_ONES)) as u64
+}
+
+/// Each weight before it is rounded, as a number near 1 and a power of two.
+#[inline(always)]
+fn factors<S: Simd>(simd: S, group: Group<S>, softmax: Softmax) -> ([f32x16<S>; 4], [f32x16<S>; 4]) {
+    let (scale, reach) = (softmax.temperature.scale, softmax.temperature.reach);
+    let distance = each!(i => (group.0[i] - softmax.max).max(reach));
+    let rounded = each!(i => fma(simd, distance[i], scale, ROUND));
+    let fraction = each!(i => fma(simd, distance[i], scale, -(rounded[i] - ROUND)));
+    let mut power = [f32x16::splat(simd, EXP2[0]); 4];
+    for coefficient in &EXP2[1..] {
+        power = each!(i => fma(simd, power[i], fraction[i], *coefficient));
+    }
+    (power, each!(i => f32x16::from_bits(rounded[i].to_bits() << 23)))
 }
 
 /// What the low bits of a group's floats count, given the wrapping sums of their bits.

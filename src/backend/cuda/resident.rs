@@ -102,13 +102,14 @@ fn head(
     image: &mut Image,
 ) -> sys::logitguard_request {
     let (state, params) = (&request.state, &request.state.params);
-    let (filter, thinking) = (rules::filter(&request.filter, image), rules::thinking(request, config, image));
+    let wanted = Wanted::new(params, config);
+    let (filter, thinking) =
+        (rules::filter(&request.filter, &wanted, image), rules::thinking(request, config, image));
     let (eos_ids, stop_words) =
         if params.ignore_eos() { Default::default() } else { (config.eos_token_ids(), lists.stop) };
     let allowed = request.allowed.as_deref().map(narrow_words).unwrap_or_default();
     let (penalties, detection) =
         (request.penalties.as_ref(), params.repetition_detection().unwrap_or_default());
-    let wanted = Wanted::new(params, config);
     let asked =
         wanted.token_ids.iter().zip(0..).map(|(&token, place)| sys::logitguard_asked { token, place });
     let mut asked = Vec::from_iter(asked);

@@ -7,8 +7,10 @@ use crate::cuda::sys;
 use crate::rules::config::SamplerConfig;
 use crate::rules::filters::{Filter, Link, Rule};
 use crate::rules::matches::find_matches;
+use crate::rules::params::{DrawMethod, LogprobsMode};
 use crate::rules::repeats::Repeats;
 use crate::rules::request::Request;
+use crate::rules::wanted::Wanted;
 
 const _: () = assert!(MAX_RUN_LENGTH <= sys::LOGITGUARD_MAX_PATTERN as usize);
 const _: () = assert!(MAX_FORCED_TOKENS <= sys::LOGITGUARD_MAX_FORCED as usize);
@@ -18,7 +20,14 @@ pub(super) fn capped(count: usize) -> u32 {
     count.try_into().unwrap_or(sys::LOGITGUARD_NONE)
 }
 
-pub(super) fn filter(filter: &Filter, image: &mut Image) -> sys::logitguard_filter {
+pub(super) fn filter(filter: &Filter, wanted: &Wanted<'_>, image: &mut Image) -> sys::logitguard_filter {
+    let draw = match filter.draw {
+        DrawMethod::Cumulative => sys::LOGITGUARD_DRAW_CUMULATIVE,
+        _ if wanted.kept.is_some() || wanted.has_logprobs(LogprobsMode::Processed) => {
+            sys::LOGITGUARD_DRAW_GUMBEL
+        }
+        _ => sys::LOGITGUARD_DRAW_GUMBEL_ALONE,
+    };
     let (mut chain, mut top_k, mut top_p) = (&filter.chain[..], filter.top_k, filter.top_p);
     // Behind links that only set a least logit, top_k and top_p can take their usual, shorter way.
     let floors =
@@ -33,7 +42,7 @@ pub(super) fn filter(filter: &Filter, image: &mut Image) -> sys::logitguard_filt
         _ => (),
     }
     let needs_sums = match chain.first().map(|link| link.rule) {
-        None => top_k.is_none(),
+        None => top_k.is_none() && (top_p.is_some() || draw != sys::LOGITGUARD_DRAW_GUMBEL_ALONE),
         Some(Rule::MinP(_) | Rule::TopK(_)) => false,
         Some(Rule::TopP(_) | Rule::TopNSigma(_) | Rule::Typical(_) | Rule::Xtc { .. }) => true,
     };
@@ -47,7 +56,7 @@ pub(super) fn filter(filter: &Filter, image: &mut Image) -> sys::logitguard_filt
         top_k: top_k.unwrap_or(0) as u32,
         has_top_p: top_p.is_some().into(),
         needs_sums: needs_sums.into(),
-        unused: 0,
+        draw,
     }
 }
 
@@ -73,7 +82,7 @@ pub(super) fn thinking(
 ) -> Option<sys::logitguard_thinking> {
     let (thinking, markers) = (request.thinking.as_ref()?, config.thinking_markers()?);
     Some(sys::logitguard_thinking {
-        filter: filter(&thinking.filter, image),
+        filter: filter(&thinking.filter, &Wanted::new(&request.state.params, config), image),
         start: image.list(markers.start()),
         end: image.list(markers.end()),
         forced_end: image.list(markers.forced_end()),

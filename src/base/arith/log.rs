@@ -3,6 +3,7 @@
 use std::f32::consts::{LN_2, SQRT_2};
 
 /// `ln(x)` for a positive finite `x`, within about two units in the last place; exactly 0 at 1.
+#[inline(always)]
 pub(crate) fn ln(x: f32) -> f32 {
     let (x, shift) = if x < f32::MIN_POSITIVE { (x * (1 << 24) as f32, 24) } else { (x, 0) };
     let mut exponent = (x.to_bits() >> 23) as i32 - 127 - shift;
@@ -11,14 +12,18 @@ pub(crate) fn ln(x: f32) -> f32 {
         mantissa *= 0.5;
         exponent += 1;
     }
-    // ln(m) = 2 atanh(s), and |s| < 0.172 makes five terms of its series enough.
-    let s = (mantissa - 1.0) / (mantissa + 1.0);
+    (exponent as f32).mul_add(LN_2, twice_atanh((mantissa - 1.0) / (mantissa + 1.0)))
+}
+
+/// `ln((1 + s) / (1 - s))`, for `|s| < 0.172`, where five terms of its series are enough.
+#[inline(always)]
+pub(crate) fn twice_atanh(s: f32) -> f32 {
     let square = s * s;
     let mut series = 2.0f32 / 9.0;
     for coefficient in [2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0] {
         series = series.mul_add(square, coefficient);
     }
-    (exponent as f32).mul_add(LN_2, s * series)
+    s * series
 }
 
 #[cfg(test)]

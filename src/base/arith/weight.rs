@@ -82,6 +82,11 @@ impl Softmax {
         (self.max - (42 - bits.min(40)) as f32 / self.temperature.scale).next_down().max(f32::MIN)
     }
 
+    /// Roughly the value that has `weight`, and at most the maximum. It is for guesses, and differs between machines.
+    pub fn value_weighing(&self, weight: f32) -> f32 {
+        (self.max + (weight / UNIT as f32).log2().min(0.0) / self.temperature.scale).max(f32::MIN)
+    }
+
     /// The weight of `value` times the halvings by which it lies below the maximum, to the nearest integer.
     #[inline(always)]
     pub fn moment(&self, value: f32) -> u64 {

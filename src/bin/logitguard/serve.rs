@@ -14,7 +14,7 @@ use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::failure::{Exit, Failure, Status};
-use crate::setup::EngineArgs;
+use crate::setup::{EngineArgs, draft_report};
 use crate::signals::termination;
 use crate::stderr::note;
 
@@ -97,6 +97,9 @@ pub fn run(args: &Args) -> Exit {
     };
     note(format_args!("listening on http://{}", listener.local_addr().map_err(unable)?));
     server.run(&mut loaded.engine, listener, shutdown).map_err(unable)?;
+    if let Some(report) = draft_report(&loaded.engine.stats()) {
+        note(format_args!("{report}"));
+    }
 
     // Has the counters printed once, as the engine is dropped, even if periodic logging was off.
     loaded.engine.set_counter_logger(CounterLogger::new(Duration::MAX));

@@ -12,9 +12,10 @@ use logitguard::engine::{Engine, EngineConfig};
 use logitguard::health::HealthConfig;
 use logitguard::inject::{Inject, Injection};
 use logitguard::model::Model;
-use logitguard::models::{Checkpoint, DownloadProgress, Llama, Tokenizer};
+use logitguard::models::{Checkpoint, DownloadProgress, Llama, LoadError, Tokenizer};
 use logitguard::{
-    Backend, DegenerateRegistry, DegenerateTokens, NanPolicy, Sampler, SamplerConfig, SamplingParams, TokenId,
+    Backend, DegenerateRegistry, DegenerateTokens, NanPolicy, Sampler, SamplerConfig, SamplingParams, Stats,
+    TokenId,
 };
 
 use crate::failure::Failure;
@@ -23,6 +24,7 @@ use crate::stderr::note;
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 /// The default KV cache stays under this size. On the CPU, only the part in use takes memory.
 const KV_BYTES: usize = 4 << 30;
+const DRAFTER_TOKENS: usize = 4;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum BackendName {
@@ -122,9 +124,12 @@ pub struct EngineArgs {
     /// Read the names of special tokens in chat messages as those tokens; a message can then forge a turn
     #[arg(long)]
     trust_special_tokens: bool,
-    /// Guess up to this many tokens a step by prompt lookup
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    draft_tokens: usize,
+    /// Guess up to this many tokens a step, by prompt lookup or with --draft-model [default: 0; with that, 4]
+    #[arg(long, value_name = "N")]
+    draft_tokens: Option<usize>,
+    /// A smaller model with the same vocabulary, to guess tokens. It guesses best under `draw: gumbel`
+    #[arg(long, value_name = "ID|DIR")]
+    draft_model: Option<String>,
     /// Queue each step before reading the last one's results
     #[arg(long)]
     pub overlap: bool,
@@ -176,6 +181,7 @@ impl Loaded {
     }
 }
 
+type LoadModel = Box<dyn Fn(&Checkpoint) -> Result<Llama, LoadError>>;
 type BuildSampler = Box<dyn FnOnce(SamplerConfig) -> logitguard::Result<Sampler>>;
 
 impl EngineArgs {
@@ -183,20 +189,27 @@ impl EngineArgs {
         self.model.as_deref().unwrap_or(DEFAULT_MODEL)
     }
 
-    /// Loads the model, and says how to build a sampler for it. The model runs on the GPU if the sampler
-    /// does and this build can run it there, and then the two must share a stream.
-    fn place(&self, checkpoint: &Checkpoint) -> Result<(Llama, BuildSampler), Failure> {
-        let backend = self.sampler.backend();
+    /// Says how to load a model, and how to build a sampler for it. Models run on the GPU if the sampler
+    /// does and this build can run them there, and then all must share a stream.
+    #[cfg_attr(
+        not(feature = "candle-0-11-cuda"),
+        expect(clippy::unnecessary_wraps, reason = "a GPU can fail")
+    )]
+    fn place(&self) -> Result<(LoadModel, BuildSampler), Failure> {
+        let (backend, threads) = (self.sampler.backend(), self.sampler.threads());
         // An injection edits logits in host memory.
         #[cfg(feature = "candle-0-11-cuda")]
         if backend == Backend::Cuda && self.inject.is_none() {
             let device = candle_core::Device::new_cuda(0)
                 .map_err(|cause| Failure::Input(format!("cannot open CUDA device 0: {cause}")))?;
-            let model = checkpoint.load_model_on_candle_0_11(&device)?;
-            return Ok((model, Box::new(move |config| Sampler::cuda(config, &(&device).try_into()?))));
+            let same_device = device.clone();
+            return Ok((
+                Box::new(move |checkpoint| checkpoint.load_model_on_candle_0_11(&same_device)),
+                Box::new(move |config| Sampler::cuda(config, &(&device).try_into()?)),
+            ));
         }
         Ok((
-            checkpoint.load_model(self.sampler.threads())?,
+            Box::new(move |checkpoint| checkpoint.load_model(threads)),
             Box::new(move |config| Sampler::new(backend, config)),
         ))
     }
@@ -216,8 +229,12 @@ impl EngineArgs {
                 Failure::Input(format!("{error}; --no-sampling-defaults does without that file's defaults"))
             })?,
         };
-        let (model, build_sampler) = self.place(&checkpoint)?;
+        let (load_model, build_sampler) = self.place()?;
+        let model = load_model(&checkpoint)?;
         let (spec, tokenizer) = (model.spec(), checkpoint.load_tokenizer()?);
+        let drafter =
+            self.draft_model.as_deref().map(|name| open_drafter(name, tokenizer.as_ref())).transpose()?;
+        let drafter = drafter.as_ref().map(load_model).transpose()?;
         let tokenizer = tokenizer.map(|it| it.with_trust_special_tokens(self.trust_special_tokens));
 
         let declared = DegenerateRegistry::new().declared(checkpoint.config_json())?;
@@ -231,14 +248,18 @@ impl EngineArgs {
             .with_keep_faulted_rows(self.record_faults.is_some());
         let sampler = build_sampler(self.sampler.configure(sampling))?;
 
-        let roomy = spec
-            .max_seq_len()
-            .saturating_mul(self.sampler.max_batch())
-            .min(KV_BYTES / model.kv_bytes_per_token());
+        let kv_bytes_per_token =
+            model.kv_bytes_per_token() + drafter.as_ref().map_or(0, Llama::kv_bytes_per_token);
+        let roomy =
+            spec.max_seq_len().saturating_mul(self.sampler.max_batch()).min(KV_BYTES / kv_bytes_per_token);
         let mut config = EngineConfig::new()
             .with_max_batch(self.sampler.max_batch())
             .with_kv_tokens(self.kv_tokens.map_or(roomy, NonZero::get))
-            .with_draft_tokens(self.draft_tokens)
+            .with_draft_tokens(self.draft_tokens.unwrap_or(if drafter.is_some() {
+                DRAFTER_TOKENS
+            } else {
+                0
+            }))
             .with_health(HealthConfig::new().with_canary_period(self.canary_period))
             .with_overlap(self.overlap);
         if let Some(tokenizer) = &tokenizer {
@@ -249,6 +270,7 @@ impl EngineArgs {
             None => Box::new(model),
         };
         let mut engine = Engine::with_sampler(model, sampler, config)?;
+        drafter.map(|drafter| engine.set_drafter(drafter)).transpose()?;
         if let Some(mut recorder) = recorder {
             engine.on_incident(move |incident| match recorder.record(incident) {
                 Ok(path) => note(format_args!("recorded a fault: {}", path.display())),
@@ -257,6 +279,37 @@ impl EngineArgs {
         }
         Ok(Loaded { engine, tokenizer, default_params })
     }
+}
+
+/// The engine compares only the sizes of the two vocabularies. Here their tokens are known too.
+fn open_drafter(name: &str, target: Option<&Tokenizer>) -> Result<Checkpoint, Failure> {
+    let checkpoint = download(name)?;
+    if let (Some(own), Some(target)) = (checkpoint.load_tokenizer()?, target) {
+        let (own, target) = (own.vocabulary(), target.vocabulary());
+        if let Some(id) =
+            (0..own.len().max(target.len()) as TokenId).find(|&id| own.bytes(id) != target.bytes(id))
+        {
+            return Err(Failure::Input(format!(
+                "--draft-model {name} has another vocabulary than the model: token {id} differs"
+            )));
+        }
+    }
+    Ok(checkpoint)
+}
+
+/// How drafting has gone, if there has been any.
+pub fn draft_report(stats: &Stats) -> Option<String> {
+    let Stats { drafts_accepted: accepted, drafts_proposed: proposed, .. } = *stats;
+    let share = 100.0 * accepted as f64 / proposed.max(1) as f64;
+    let mut text = format!("drafts accepted: {accepted} of {proposed} ({share:.0}%)");
+    let troubles = [
+        ("corrupt draft rows", stats.corrupt_draft_rows),
+        ("failures of the drafter", stats.drafter_failures),
+    ];
+    text.extend(
+        troubles.iter().filter(|(_, count)| *count > 0).map(|(name, count)| format!("; {name}: {count}")),
+    );
+    (proposed + stats.corrupt_draft_rows + stats.drafter_failures > 0).then_some(text)
 }
 
 /// Opens a checkpoint, showing downloads as a bar on a terminal and as a line for each tenth elsewhere.

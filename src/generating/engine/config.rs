@@ -54,7 +54,7 @@ impl EngineConfig {
         /// Positions in one block of the KV cache. Default: 16.
         block_size, with_block_size: usize;
         /// The most tokens to guess for a sequence in each step, by looking up its last few tokens
-        /// in its own history. Default: 0.
+        /// in its own history, or with a [drafter](super::Engine::set_drafter). Default: 0.
         draft_tokens, with_draft_tokens: usize;
         /// Whether the next step is queued before the last one's results are read. On CUDA it gains most
         /// with a model that [takes device tokens](crate::model::Model::takes_device_tokens). Default: no.

@@ -50,7 +50,7 @@ pub use result::{Choice, Completion, Delta, Event, RequestError, RequestHandle, 
 
 use crate::backend::Backend;
 use crate::backend::logprobs::Logprobs;
-use crate::base::limits::{MAX_CHOICES, MAX_SLOTS};
+use crate::base::limits::{MAX_CHOICES, MAX_DRAFT_TOKENS, MAX_SLOTS};
 use crate::base::{Error, Result, TokenId, check_range, contained, unique};
 use crate::rules::state::RequestState;
 use crate::running::health::Health;
@@ -146,6 +146,23 @@ impl<M: Model> Engine<M> {
         })
     }
 
+    /// Has a smaller model guess up to [`draft_tokens`](EngineConfig::draft_tokens) tokens a step, in place of prompt
+    /// lookup. See [`Runner::set_drafter`].
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if `draft_tokens` is 0; [`Error::Usage`] while a request is open; otherwise as that.
+    pub fn set_drafter(&mut self, drafter: impl Model + Send + 'static) -> Result<()> {
+        check_range("draft_tokens", self.scheduler.config().draft_tokens(), 1..=MAX_DRAFT_TOKENS)?;
+        if !self.requests.is_empty() {
+            return Err(Error::Usage(
+                "a drafter must see every request from its start: set it while none is open",
+            ));
+        }
+        self.runner.set_drafter(drafter)?;
+        self.scheduler.has_drafter = true;
+        Ok(())
+    }
+
     /// Checks a request and queues it. A sequence that would outgrow the whole KV cache ends there
     /// with [`Finish::Length`](crate::Finish::Length).
     ///
@@ -196,7 +213,7 @@ impl<M: Model> Engine<M> {
         let min_tokens = request.params.min_tokens().min(max_tokens);
         let params = request.params.with_max_tokens(max_tokens).with_min_tokens(min_tokens);
         let state = Arc::new(RequestState::new(params, &request.prompt));
-        let lookup = (config.draft_tokens() > 0).then(|| {
+        let lookup = (config.draft_tokens() > 0 && !self.scheduler.has_drafter).then(|| {
             let mut lookup = Lookup::default();
             lookup.extend(&request.prompt);
             Arc::new(lookup)

@@ -25,6 +25,8 @@ pub(super) struct Scheduler {
     /// A request's sequences share one state, apart from the child index, until they are seated.
     waiting: BTreeMap<SequenceId, Arc<RequestState>>,
     pub blocks: Blocks,
+    /// Whether the runner makes the drafts.
+    pub has_drafter: bool,
     drafts: Vec<TokenId>,
     /// Slots of removed sequences that could not be freed yet, as a CUDA graph was being captured.
     orphans: Vec<Slot>,
@@ -34,7 +36,7 @@ pub(super) struct Scheduler {
 pub(super) struct Planned {
     pub id: SequenceId,
     pub slot: Slot,
-    /// The rows of its span: none in mid-prefill.
+    /// The rows of its span: none in mid-prefill. A drafter may fill fewer.
     pub rows: usize,
     /// The position after the chunk, drafts aside.
     pub end: usize,
@@ -55,6 +57,7 @@ impl Scheduler {
             running: BTreeMap::new(),
             waiting: BTreeMap::new(),
             blocks: Blocks::new(kv),
+            has_drafter: false,
             drafts: Vec::new(),
             orphans: Vec::new(),
         }
@@ -137,22 +140,24 @@ impl Scheduler {
         let samples = end == sequence.len() + sequence.rows_in_flight;
         step.budget -= end - seat.computed;
 
+        // Drafts take only free blocks, so no sequence is paused to make room for them.
+        let room = (sequence.max_len - 1).min(self.blocks.reach(seat.blocks.len())).saturating_sub(end);
+        let room = if samples { self.config.draft_tokens().min(room).min(step.budget) } else { 0 };
         self.drafts.clear();
-        if let (true, Some(lookup)) = (samples, &sequence.lookup) {
-            // Drafts take only free blocks, so no sequence is paused to make room for them.
-            let room = (sequence.max_len - 1).min(self.blocks.reach(seat.blocks.len())) - end;
+        if let Some(lookup) = &sequence.lookup {
             let guess = lookup.guess().skip(sequence.rows_in_flight);
             let guess = guess.take_while(|token| !sampler.config().eos_token_ids().contains(token));
-            self.drafts.extend(guess.take(self.config.draft_tokens().min(room).min(step.budget)));
-            step.budget -= self.drafts.len();
+            self.drafts.extend(guess.take(room));
         }
-        self.blocks.grow(&mut seat.blocks, end + self.drafts.len());
-        let mut chunk = Chunk::new(seat.slot, seat.computed..end, &seat.blocks);
+        let drafts = if self.has_drafter { room } else { self.drafts.len() };
+        step.budget -= drafts;
+        self.blocks.grow(&mut seat.blocks, end + drafts);
+        let mut chunk = Chunk::new(seat.slot, seat.computed..end, &seat.blocks).with_drafter_tokens(drafts);
         if let Some((from, top)) = sequence.scoring {
             chunk = chunk.with_prompt_logprobs(from, top);
         }
         step.schedule.push(chunk.with_drafts(&self.drafts).with_grammar(sequence.constraint.is_some()));
-        let rows = usize::from(samples) + self.drafts.len();
+        let rows = usize::from(samples) + drafts;
         step.planned.push(Planned { id, slot: seat.slot, rows, end });
     }
 

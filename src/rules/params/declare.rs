@@ -113,7 +113,7 @@ pub(super) trait Overridable: Sized {
 
 #[cfg(feature = "serde")]
 mod overridable {
-    use super::super::{Biases, LogprobsMode, SharedList, StopWord, TokenId};
+    use super::super::{Biases, DrawMethod, LogprobsMode, SharedList, StopWord, TokenId};
     use super::Overridable;
 
     impl<T> Overridable for Option<T> {
@@ -123,6 +123,6 @@ mod overridable {
     macro_rules! as_they_are {
         ($($type:ty),*) => { $(impl Overridable for $type { type Given = Self; })* };
     }
-    as_they_are!(bool, f32, i64, usize, LogprobsMode, Vec<TokenId>, Biases);
+    as_they_are!(bool, f32, i64, usize, DrawMethod, LogprobsMode, Vec<TokenId>, Biases);
     as_they_are!(SharedList<Vec<TokenId>>, SharedList<StopWord>);
 }

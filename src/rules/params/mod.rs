@@ -98,7 +98,9 @@ parameters! {
     /// Forces the end of a thinking block after this many tokens. Off at -1.
     thinking_token_budget, with_thinking_token_budget: i64 = -1, by checks::count_or_all;
     /// Replaces the temperature and the filters inside a thinking block.
-    thinking_params: Option<ThinkingParams> = None;
+    thinking_params: Option<Box<ThinkingParams>> = None;
+    /// How a seed picks among the kept tokens: `cumulative`, the default, or `gumbel`. Both have one distribution.
+    draw, with_draw: DrawMethod = DrawMethod::Cumulative;
 }
 
 impl SamplingParams {
@@ -211,6 +213,20 @@ pub enum LogprobsMode {
     /// What the token was drawn from: after masks, penalties, temperature and filters.
     #[cfg_attr(feature = "serde", serde(alias = "processed_logprobs"))]
     Processed,
+}
+
+/// How a seed picks among the kept tokens. The kept set, the logprobs and the distribution are the same under both,
+/// but a seed's tokens differ.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(rename_all = "snake_case"))]
+#[non_exhaustive]
+pub enum DrawMethod {
+    /// One random point in the running sum of the probabilities.
+    #[default]
+    Cumulative,
+    /// The best logit after each has had Gumbel noise added. It is faster without `top_k`, and a small change to the
+    /// row changes the token less often, which helps a draft model.
+    Gumbel,
 }
 
 /// Where a stop word may begin.

@@ -76,12 +76,12 @@ impl SamplingParams {
     /// Sets the temperature and the filters for the request's thinking blocks.
     #[must_use]
     pub fn with_thinking_params(self, params: impl Into<Option<ThinkingParams>>) -> Self {
-        Self { thinking_params: params.into(), ..self }
+        Self { thinking_params: params.into().map(Box::new), ..self }
     }
 
     /// What replaces the temperature and the filters while the request thinks.
     pub fn thinking_params(&self) -> Option<&ThinkingParams> {
-        self.thinking_params.as_ref()
+        self.thinking_params.as_deref()
     }
 
     /// The name of a parameter that can force the end of a thinking block, if one is set.

@@ -240,7 +240,12 @@ fn unread_token(chunk: &Chunk<'_>, sampler: &mut Sampler, kv: KvLayout) -> Optio
 }
 
 /// Checks all of a chunk but its positions, which lie within the context.
-fn check_chunk(chunk: &Chunk<'_>, samples: bool, config: &SamplerConfig, kv: KvLayout) -> Result<()> {
+pub(super) fn check_chunk(
+    chunk: &Chunk<'_>,
+    samples: bool,
+    config: &SamplerConfig,
+    kv: KvLayout,
+) -> Result<()> {
     let end = chunk.positions.end;
     let most_drafts = if samples { config.max_seq_len() - end } else { 0 };
     check_range("the number of drafts", chunk.drafts.len(), 0..=most_drafts)?;

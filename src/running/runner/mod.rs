@@ -27,6 +27,7 @@
 //! # Ok::<(), logitguard::BoxError>(())
 //! ```
 
+mod drafter;
 mod inputs;
 mod masks;
 mod output;
@@ -50,6 +51,7 @@ use crate::backend::incident::Incident;
 use crate::base::{Error, Result, caught, check_range, contained};
 use crate::logits::Logits;
 use crate::sampling::sampler::{Outcomes, Sampler};
+use drafter::Drafter;
 use inputs::StepInputs;
 use processor::LogitsProcessor;
 use watch::Watch;
@@ -62,6 +64,7 @@ type IncidentHandler = Box<dyn FnMut(&Incident) + Send>;
 /// [`submit`](Self::submit) a [`Schedule`] and [`wait`](Self::wait) for its output.
 pub struct Runner<M> {
     model: M,
+    drafter: Option<Drafter>,
     sampler: Sampler,
     /// The blocks that schedules may use, and those with the reserved ones.
     kv: KvLayout,
@@ -103,6 +106,7 @@ impl<M: Model> Runner<M> {
         let (inputs, unreported) = Default::default();
         Ok(Self {
             model,
+            drafter: None,
             sampler,
             kv,
             whole_kv,
@@ -119,6 +123,30 @@ impl<M: Model> Runner<M> {
     /// dropped. The default is [`CounterLogger::from_env`].
     pub fn set_counter_logger(&mut self, logger: CounterLogger) {
         self.counter_logger = logger;
+    }
+
+    /// Gives the runner a smaller model that guesses tokens for the chunks that
+    /// [ask for it](Chunk::with_drafter_tokens). Call this before the first step: the drafter allocates a KV cache of
+    /// the model's layout, and sees every chunk.
+    ///
+    /// No guess changes a token. More come true under [`DrawMethod::Gumbel`](crate::DrawMethod::Gumbel). A corrupt
+    /// row or an error of the drafter costs only guesses, and is counted in [`Stats`].
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if its vocabulary has another size than the model's; [`Error::Model`] if the cache cannot
+    /// be had.
+    pub fn set_drafter(&mut self, mut drafter: impl Model + Send + 'static) -> Result<()> {
+        let (size, expected) = (drafter.spec().vocab_size(), self.model.spec().vocab_size());
+        if size != expected {
+            return Err(Error::invalid(
+                "the drafter's vocab_size",
+                size,
+                format_args!("the model's, {expected}"),
+            ));
+        }
+        contained(|| drafter.allocate_kv(self.kv)).map_err(Error::Model)?;
+        self.drafter = Some(Drafter::new(Box::new(drafter)));
+        Ok(())
     }
 
     /// Calls `handle` with each faulted row, for instance to save it with a `FlightRecorder`.
@@ -191,6 +219,11 @@ impl<M: Model> Runner<M> {
             return Err(Error::Unhealthy(reason.clone()));
         }
         self.counter_logger.poll(|| self.sampler.counters());
+        let drafted = self
+            .drafter
+            .as_mut()
+            .map(|it| it.extend(schedule, &mut self.sampler, self.kv, &mut self.unreported));
+        let schedule = drafted.as_ref().unwrap_or(schedule);
         let device_tokens = caught(|| self.model.takes_device_tokens()).map_err(Error::Model)?;
         let requests = self.inputs.build(schedule, &mut self.sampler, self.kv, device_tokens)?;
         let has_room = self.sampler.backend() != Backend::Cuda

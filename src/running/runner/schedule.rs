@@ -16,6 +16,7 @@ pub struct Chunk<'a> {
     pub(super) positions: Range<usize>,
     pub(super) blocks: &'a [u32],
     pub(super) drafts: &'a [TokenId],
+    pub(super) drafted: usize,
     pub(super) masked: bool,
     pub(super) prompt_logprobs: Option<(usize, usize)>,
 }
@@ -23,13 +24,21 @@ pub struct Chunk<'a> {
 impl<'a> Chunk<'a> {
     /// `blocks` is the request's block table. It must cover `positions`, and any drafts.
     pub fn new(slot: Slot, positions: Range<usize>, blocks: &'a [u32]) -> Self {
-        Self { slot, positions, blocks, drafts: &[], masked: false, prompt_logprobs: None }
+        Self { slot, positions, blocks, drafts: &[], drafted: 0, masked: false, prompt_logprobs: None }
     }
 
     /// Guesses at the tokens after the history, to be verified in this step.
     #[must_use]
     pub fn with_drafts(mut self, drafts: &'a [TokenId]) -> Self {
         self.drafts = drafts;
+        self
+    }
+
+    /// Has the runner's [drafter](super::Runner::set_drafter) guess up to `count` tokens, if the chunk samples and
+    /// has no drafts of its own. It guesses fewer if the block table, a length limit or a stop rule leaves no room.
+    #[must_use]
+    pub fn with_drafter_tokens(mut self, count: usize) -> Self {
+        self.drafted = count;
         self
     }
 
@@ -64,6 +73,7 @@ struct Entry {
     positions: Range<usize>,
     blocks: Range<usize>,
     drafts: Range<usize>,
+    drafted: usize,
     masked: bool,
     prompt_logprobs: Option<(usize, usize)>,
 }
@@ -81,6 +91,7 @@ impl Schedule {
             positions: chunk.positions,
             blocks: self.blocks.len()..self.blocks.len() + chunk.blocks.len(),
             drafts: self.drafts.len()..self.drafts.len() + chunk.drafts.len(),
+            drafted: chunk.drafted,
             masked: chunk.masked,
             prompt_logprobs: chunk.prompt_logprobs,
         });
@@ -106,6 +117,7 @@ impl Schedule {
             positions: entry.positions.clone(),
             blocks: &self.blocks[entry.blocks.clone()],
             drafts: &self.drafts[entry.drafts.clone()],
+            drafted: entry.drafted,
             masked: entry.masked,
             prompt_logprobs: entry.prompt_logprobs,
         })

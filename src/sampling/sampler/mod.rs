@@ -135,6 +135,18 @@ impl Sampler {
         self.insert(state.with_child_index(child_index))
     }
 
+    /// A copy of a request that draws its tokens and reports nothing else. It needs no free slot, so it must be
+    /// discarded before the caller can see it.
+    pub(crate) fn copy_for_drafts(&mut self, slot: Slot) -> Result<Slot> {
+        // A capture would keep the slot from being freed.
+        self.backend.check_uncaptured()?;
+        let mut state = self.state(slot)?.clone();
+        state.params = (state.params.with_logprobs(None).with_logprob_token_ids([]))
+            .with_return_entropy(false)
+            .with_return_kept(false);
+        Ok(self.slots.insert(Request::new(state, &self.config)?))
+    }
+
     fn insert(&mut self, state: RequestState) -> Result<Slot> {
         let request = Request::new(state, &self.config)?;
         if self.free_slots() == 0 {

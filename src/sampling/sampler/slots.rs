@@ -1,6 +1,7 @@
 //! Stable places for requests.
 
-use std::collections::HashMap;
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use crate::base::{Error, Result, unique};
@@ -47,7 +48,9 @@ pub(super) struct Unread {
 #[derive(Default)]
 pub(super) struct Slots {
     places: Vec<Place>,
-    free: Vec<u32>,
+    /// The lowest goes first. The crate's own short-lived requests may take places past `max_slots`, and a caller
+    /// must never get one of those.
+    free: BinaryHeap<Reverse<u32>>,
     /// Requests that have left while unread steps name them. Their outcomes are worked out from these.
     pub departed: HashMap<Slot, Place>,
     #[expect(clippy::vec_box, reason = "requests move here from their places, by pointer")]
@@ -60,9 +63,9 @@ impl Slots {
     }
 
     pub fn insert(&mut self, request: Request) -> Slot {
-        let index = self.free.pop().unwrap_or_else(|| {
+        let Reverse(index) = self.free.pop().unwrap_or_else(|| {
             self.places.push(Place::default());
-            self.places.len() as u32 - 1
+            Reverse(self.places.len() as u32 - 1)
         });
         let generation = unique();
         self.places[index as usize] =
@@ -73,7 +76,7 @@ impl Slots {
     /// Frees a slot. It returns the request, unless unread steps need it, which then stays in `departed`.
     pub fn remove(&mut self, slot: Slot) -> Result<Option<Box<Request>>> {
         let place = std::mem::take(self.place(slot)?);
-        self.free.push(slot.index);
+        self.free.push(Reverse(slot.index));
         if place.unread.rows == 0 {
             return Ok(place.request);
         }

@@ -15,7 +15,7 @@ use logitguard::{SamplerConfig, SamplingParams, Stats, limits};
 
 use crate::failure::{Exit, Failure, Status};
 use crate::jsonl::{Lines, Object};
-use crate::setup::EngineArgs;
+use crate::setup::{EngineArgs, draft_report};
 use crate::stderr::note;
 use params::Params;
 
@@ -131,9 +131,7 @@ fn summary(stats: Stats, elapsed: Duration) -> String {
         "{tokens} tokens in {seconds:.2} s, prefill included: {:.1} tokens/s; sampler: {share:.2}% of the time",
         tokens as f64 / seconds
     );
-    if stats.drafts_proposed > 0 {
-        text += &format!("; drafts accepted: {} of {}", stats.drafts_accepted, stats.drafts_proposed);
-    }
+    text.extend(draft_report(&stats).map(|report| format!("; {report}")));
     if stats.pauses > 0 {
         text += &format!("; pauses: {}", stats.pauses);
     }

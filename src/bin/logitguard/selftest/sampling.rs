@@ -1,7 +1,7 @@
 //! Steps on generated rows, each compared with the `reference` backend.
 
 use logitguard::{
-    Dtype, FilterName, LogprobsMode, NanPolicy, SamplerConfig, SamplingParams, ThinkingMarkers,
+    DrawMethod, Dtype, FilterName, LogprobsMode, NanPolicy, SamplerConfig, SamplingParams, ThinkingMarkers,
     ThinkingParams, TokenId,
 };
 
@@ -11,7 +11,7 @@ use super::{Checked, Subject};
 use crate::splitmix::Rng;
 
 /// How many sets of parameters [`params`] has.
-const VARIANTS: usize = 23;
+const VARIANTS: usize = 27;
 
 /// Between them the variants take every parameter but the stop rules, and every path of a backend.
 fn params(variant: usize, width: usize, rng: &mut Rng) -> SamplingParams {
@@ -22,6 +22,7 @@ fn params(variant: usize, width: usize, rng: &mut Rng) -> SamplingParams {
     let penalised = |params: SamplingParams| {
         params.with_repetition_penalty(1.3).with_frequency_penalty(0.7).with_presence_penalty(-0.4)
     };
+    let gumbel = |params: SamplingParams| params.with_draw(DrawMethod::Gumbel).with_temperature(1.5);
     match variant % VARIANTS {
         0 => processed(base.with_top_k(50).with_top_p(0.9)),
         1 => base.with_temperature(0.0),
@@ -49,6 +50,10 @@ fn params(variant: usize, width: usize, rng: &mut Rng) -> SamplingParams {
             .with_dry_multiplier(2.0)
             .with_dry_allowed_length(0)
             .with_dry_sequence_breakers([vec![low(7)], vec![low(1), low(2)]]),
+        22 => gumbel(base),
+        23 => penalised(gumbel(base)).with_top_p(0.9),
+        24 => processed(gumbel(base).with_top_k(50)),
+        25 => processed(gumbel(base).with_typical_p(0.9)),
         // One token cannot be both markers.
         _ if width == 1 => base,
         _ => processed(base.with_thinking_token_budget(2))
