@@ -94,12 +94,18 @@ int main(int argc, char** argv) {
   const llama_sampler_ptr chain = make_chain(params);
   std::vector<llama_token_data> buffer(rows[0].size());
   std::vector<llama_token> tokens(rows.size());
-  const auto round = [&] {
-    for (size_t row = 0; row < rows.size(); ++row) tokens[row] = sample(chain.get(), rows[row], buffer);
-  };
-
-  median_micros(50ms, round);  // Warm-up.
-  std::printf(R"({"us": %f, "tokens": [)", median_micros(500ms, round) / rows.size());
+  // As for the other samplers, a round has only as many rows as the L3 cache holds.
+  constexpr size_t kSet = 16;
+  double micros = 0;
+  for (size_t first = 0; first < rows.size(); first += kSet) {
+    const auto round = [&] {
+      for (size_t row = first; row < std::min(first + kSet, rows.size()); ++row)
+        tokens[row] = sample(chain.get(), rows[row], buffer);
+    };
+    median_micros(50ms, round);  // Warm-up.
+    micros += median_micros(250ms, round);
+  }
+  std::printf(R"({"us": %f, "tokens": [)", micros / rows.size());
   for (size_t row = 0; row < rows.size(); ++row) std::printf("%s%d", row ? ", " : "", tokens[row]);
   std::puts("]}");
 }
