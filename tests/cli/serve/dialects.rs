@@ -57,6 +57,7 @@ fn every_route_takes_the_filters_under_their_clients_names() {
         for fields in [
             json!({"top_n_sigma": 1}),
             json!({"typ_p": 0.3}),
+            json!({"draw": "gumbel"}),
             json!({"xtc_probability": 1, "xtc_threshold": 0.05}),
             json!({"xtc_probability": 1, "temperature": 0, "samplers": ["penalties", "dry", "typ_p", "xtc", "temperature"]}),
             json!({"repeat_penalty": 9, "repeat_last_n": 2}),
@@ -82,6 +83,7 @@ fn a_bad_filter_is_refused_by_name() {
         ("samplers", json!(["top_k", "typo"])),
         ("samplers", json!(["top_k", "top_k"])),
         ("typical_p", json!(1.5)),
+        ("draw", json!("typo")),
         ("dry_base", json!(0.5)),
         ("dry_sequence_breakers", json!([""])),
         ("dry_sequence_breakers", json!([[9999]])),
