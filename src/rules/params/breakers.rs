@@ -48,7 +48,7 @@ impl Breakers {
 
     pub fn check_texts(&self, field: &'static str) -> Result<()> {
         if self.texts.len() > MAX_BREAKER_TEXTS {
-            let value = format_args!("{} texts", self.texts.len());
+            let value = format!("{} texts", self.texts.len());
             return Err(Error::invalid(field, value, format_args!("at most {MAX_BREAKER_TEXTS}")));
         }
         let Some(text) = self.texts.iter().find(|text| !(1..=MAX_BREAKER_BYTES).contains(&text.len())) else {

@@ -68,7 +68,7 @@ pub(super) fn check(field: &'static str, order: &Option<Vec<FilterName>>, _: &Sa
             ));
         }
         if let Some(filter) = order[..index].iter().find(is_filter).filter(|_| !is_filter(&name)) {
-            let value = format_args!("{} after {}", name.key(), filter.key());
+            let value = format!("{} after {}", name.key(), filter.key());
             return Err(Error::invalid(field, value, "penalties and dry only at the front"));
         }
     }
