@@ -88,8 +88,10 @@ fn the_rows_behind_padding_drafts_are_never_read() {
     let mut sampler = Sampler::cuda(SamplerConfig::new(4000), &device.stream).unwrap();
     let slots = [sampler.admit(&SamplingParams::greedy(), &[]).unwrap(); 4];
     let logits = device.upload(&falling(4, 4000));
-    let ticket = submit(&mut sampler, &logits, 4, Step::new(&slots).with_drafts(&[0, u32::MAX, 4000]));
-    let [loaded] =
-        emulator.counts_during(["bytes_loaded"], || assert_eq!(seen(&mut sampler, ticket)[0].tokens, [0, 0]));
+    // Another test's thread may run the kernels as soon as they are queued, so the count starts before that.
+    let [loaded] = emulator.counts_during(["bytes_loaded"], || {
+        let ticket = submit(&mut sampler, &logits, 4, Step::new(&slots).with_drafts(&[0, u32::MAX, 4000]));
+        assert_eq!(seen(&mut sampler, ticket)[0].tokens, [0, 0]);
+    });
     assert!((2 * 16_000..3 * 16_000).contains(&loaded), "{loaded}");
 }
