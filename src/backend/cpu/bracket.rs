@@ -69,7 +69,7 @@ impl<'a, 'b, S: Simd> Bracket<'a, 'b, S> {
     }
 
     /// Lists the nucleus, if it is short and the light groups cannot change it. If their maxima leave that open, it
-    /// estimates their weight, which costs a quarter of what weighing them does.
+    /// estimates their weight, which is cheaper than weighing them.
     pub fn nucleus(&mut self, share: Share, selector: &mut Selector) -> Option<Kept> {
         let floor = self.softmax.max - NUCLEUS_DEPTH / self.softmax.temperature.scale;
         if self.row.groups_reaching(floor) > self.row.view.groups() / 3 {

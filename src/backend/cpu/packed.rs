@@ -19,7 +19,7 @@ use crate::base::limits::MAX_VOCAB_SIZE;
 const CAPACITY: usize = 28_672;
 /// Guesses at how far down to pack. Each is the weight that a group holds below that point, counted in tokens at it,
 /// and then the greatest share of groups that may reach the point if the guess is to be tried. 64 tokens would always
-/// be enough. On real rows 15 are, and on wide ones 1.
+/// be enough. On real rows 15 are, and on wide ones 2.
 const GUESSES: [(f32, f32); 3] = [(1.0, 0.35), (4.0, 0.75), (24.0, 1.0)];
 /// Bisection ends with this few tokens in its band, or after this many rounds, which ties can cause.
 const FEW: usize = 24;
