@@ -29,7 +29,9 @@ fn stepper<'a, T: Element>(
         let step = mask.map_or(Step::new(&slots), |mask| {
             Step::new(&slots).with_masks(GrammarMasks::new(mask, mask.len()))
         });
-        let ticket = sampler.submit(Logits::new(&rows[row], WIDTH).unwrap(), step.with_edits(edits)).unwrap();
+        let ticket = sampler
+            .submit(Logits::new(&rows[row], rows[row].len()).unwrap(), step.with_edits(edits))
+            .unwrap();
         for outcome in sampler.wait(ticket).unwrap() {
             assert_eq!(black_box(outcome.tokens().unwrap()).len(), 1);
         }
@@ -199,6 +201,19 @@ fn stop_rules(bench: &mut Comparison, rows: &[Vec<f32>]) {
     bench.run("stops/loops", looping, "no rule", plain(rows, SamplingParams::greedy()));
 }
 
+/// A greedy step with the row checks, against one without. A narrower row gives them less to hide behind.
+fn row_checks<T: Element>(bench: &mut Comparison, narrow: fn(f32) -> T) {
+    for width in [WIDTH, common::REAL_WIDTH] {
+        let row = |row| Vec::from_iter(real_row_of_width(row, width).into_iter().map(narrow));
+        let rows = Vec::from_iter((0..ROWS).map(row));
+        let [checked, plain] = [true, false].map(|checks| {
+            let config = SamplerConfig::new(width).with_row_checks(checks);
+            stepper(&rows, config, RequestState::new(SamplingParams::greedy(), &[0]), None, &[])
+        });
+        bench.run(&format!("row_checks/{:?}/{width}", T::DTYPE).to_lowercase(), checked, "no checks", plain);
+    }
+}
+
 fn main() {
     let mut bench = Comparison::new();
     let rows: Vec<_> = (0..ROWS).map(|row| real_row_of_width(row, WIDTH)).collect();
@@ -212,5 +227,7 @@ fn main() {
     filters(&mut bench, &rows);
     hard_rows(&mut bench, &rows);
     stop_rules(&mut bench, &rows);
+    row_checks(&mut bench, f32::from);
+    row_checks(&mut bench, bf16::from_f32);
     bench.print();
 }

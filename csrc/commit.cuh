@@ -1,11 +1,13 @@
 // The end of a request's step, once all its rows have been sampled: takes their tokens in order for as
-// long as the drafts come true, adds them to the history, applies the stop rules, and writes the result.
+// long as the drafts come true, checks their rows, adds them to the history, applies the stop rules, and
+// writes the result.
 //
 // Of the blocks that sampled its rows, the one that finishes last does this. All threads call each function.
 #pragma once
 
 #include "counters.cuh"
 #include "penalties.cuh"
+#include "row_checks.cuh"
 #include "step.cuh"
 #include "thinking.cuh"
 
@@ -53,6 +55,7 @@ struct Sampled {
 };
 
 // `plan` is that of any row of the request, and each of its results has `output_words` behind it.
+template <uint32_t kDtype>
 DEVICE void commit(Partials& partials, const SampleJob& job, const Request& request,
                    const logitguard_step_row& plan, uint32_t first_row, uint32_t output_words) {
   logitguard_step& step = *job.args.step;
@@ -67,13 +70,29 @@ DEVICE void commit(Partials& partials, const SampleJob& job, const Request& requ
     return Sampled{row.token, row.end, row.paths, number + 1 < plan.span ? request.draft(number) : kNone};
   };
   Sampled next = load(0);
+  logitguard_fingerprint fingerprint = request.last_fingerprint;
+  const uint32_t probes = step.probes;
 #pragma unroll 1
   while (stop.end == LOGITGUARD_RUNNING) {
     const Sampled row = next;
     judged++;
     counted += own_count(row.paths | (large ? kLarge : 0));
     stop.end = row.end;
-    if (row.token == kNone || scoring) break;
+    logitguard_witness witness = {};
+    if (probes != LOGITGUARD_NO_PROBES) {
+      const bool checks = probes == LOGITGUARD_ROW_CHECKS && job.args.matrix.width >= kProbes;
+      witness = probe_row(job.row<kDtype>(first_row + judged - 1), row.token, checks,
+                          reinterpret_cast<const uint32_t*>(step.zero_ids));
+      if (checks && witness.flaw == LOGITGUARD_SOUND && is_stale(witness, fingerprint, history, length))
+        witness.flaw = LOGITGUARD_STALE;
+      if (threadIdx.x == 0)
+        reinterpret_cast<logitguard_witness*>(job.row_result(plan, plan.span, output_words))[judged - 1] =
+            witness;
+    }
+    fingerprint = witness.fingerprint;
+    const bool is_flawed = witness.flaw != LOGITGUARD_SOUND && !request.observe_nan;
+    if (is_flawed) stop.end = LOGITGUARD_END_BAD_ROW;
+    if (row.token == kNone || scoring || is_flawed) break;
     if (length >= request.capacity) {
       stop.end = LOGITGUARD_END_BROKEN_INVARIANT;
       if (threadIdx.x == 0) job.row_result(plan, judged - 1, output_words)->token = kNone;
@@ -116,6 +135,7 @@ DEVICE void commit(Partials& partials, const SampleJob& job, const Request& requ
   stored.history.count = length;
   stored.touched.count = touched;
   stored.end = stop.end;
+  stored.last_fingerprint = fingerprint;
   stored.last_step = step.number;
 }
 

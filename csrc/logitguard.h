@@ -115,6 +115,17 @@ typedef struct {
 #define LOGITGUARD_ROW_PLAIN 1
 #define LOGITGUARD_ROW_BAD_EDIT 2
 
+// What a step wants of the probes of its rows: nothing, witnesses, or those and the row checks.
+#define LOGITGUARD_NO_PROBES 0
+#define LOGITGUARD_WITNESSES 1
+#define LOGITGUARD_ROW_CHECKS 2
+
+// What those checks find.
+#define LOGITGUARD_SOUND 0
+#define LOGITGUARD_FLAT 1
+#define LOGITGUARD_DEAD 2
+#define LOGITGUARD_STALE 3
+
 // The filters that a chain's link can be.
 #define LOGITGUARD_RULE_MIN_P 0
 #define LOGITGUARD_RULE_TOP_K 1
@@ -222,8 +233,20 @@ typedef struct {
   uint32_t break_end;
 } logitguard_repeats;
 
-// The head of a request's allocation. Kernels change `end`, `last_step`, `loop_matches`, and the lists
-// `history` and `touched`, behind which the host has left room.
+typedef struct {
+  uint32_t low, high;
+} logitguard_fingerprint;
+
+// What a row's probes show.
+typedef struct {
+  logitguard_fingerprint fingerprint;
+  float logit;
+  int32_t probe_sum;
+  uint32_t flaw;
+} logitguard_witness;
+
+// The head of a request's allocation. Kernels change `end`, `last_step`, `last_fingerprint`, `loop_matches`,
+// and the lists `history` and `touched`, behind which the host has left room.
 typedef struct {
   uint64_t seed;
   logitguard_filter filter;
@@ -267,6 +290,7 @@ typedef struct {
   uint32_t run_length, min_pattern_size, max_pattern_size, pattern_count;
   uint32_t observe_nan;
   uint32_t end, last_step;
+  logitguard_fingerprint last_fingerprint;
   // The longest history that has room.
   uint32_t capacity;
 } logitguard_request;
@@ -282,6 +306,9 @@ typedef struct {
   // Room for LOGITGUARD_INCIDENTS faulted rows, or 0. Each is its logitguard_row_extras, its mask's index,
   // the raw and the processed row as f32, and its mask's words.
   uint64_t incidents;
+  // The bit set of the ids that are declared to be zero, or 0.
+  uint64_t zero_ids;
+  uint32_t probes, unused;
   uint32_t mask_stride;
   // The kernels do nothing unless the logits have this many.
   uint32_t rows;
@@ -318,7 +345,8 @@ typedef struct {
   uint32_t redraws, flags;
 } logitguard_row_extras;
 
-// A logitguard_row_result follows it for each row that was judged.
+// Room for a logitguard_row_result of each row follows it, and then for a logitguard_witness of each, unless
+// the step has LOGITGUARD_NO_PROBES. Only those of the judged rows count.
 typedef struct {
   uint32_t step, length_before, judged, end, stop_word;
   // Which of the step's incidents holds the last judged row, or LOGITGUARD_NONE.

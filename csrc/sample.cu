@@ -19,6 +19,7 @@
 //   logprobs.cuh  If they are wanted.
 //   details.cuh   The entropy, the logprobs of given tokens and the kept set, if they are wanted.
 //   commit.cuh    Once all of a request's rows are done: the drafts, the history and the stop rules.
+//                 On the way, row_checks.cuh looks at 64 values of each row, if the step asks for that.
 //
 // A row with a processed one beside it goes through both kernels twice, so that the two may differ in type.
 // The first pass draws, and leaves the token in the row's state. The second takes it from there.

@@ -356,7 +356,8 @@ __global__ void __launch_bounds__(kStepThreads, 2) sample_draw(const SampleJob j
   if (block.task.pass == LOGITGUARD_PASS_PROCESSED) return;
   const uint32_t first_row = block.task.index - block.task.plan.earlier_rows;
   if (arrives_last(&job.states[first_row].rows_done, block.task.plan.span))
-    commit(block.partials, job, block.view.request, block.task.plan, first_row, output_words(block, job));
+    commit<kDtype>(block.partials, job, block.view.request, block.task.plan, first_row,
+                   output_words(block, job));
 }
 
 }  // namespace logitguard

@@ -59,7 +59,9 @@ pub mod wire;
 // The public paths do not follow the folders, so that the folders are free to change.
 #[cfg(feature = "serde")]
 pub use backend::details::DetailLists;
-pub use backend::{Backend, counters, details::Details, incident::Incident, logprobs::Logprobs};
+pub use backend::{
+    Backend, counters, details::Details, incident::Incident, logprobs::Logprobs, witness::Witness,
+};
 pub use base::{BoxError, Error, Result, TokenId, limits};
 pub use generating::{engine, text};
 #[cfg(feature = "candle-0-11")]

@@ -62,6 +62,10 @@ pub fn other_steps(vocab_size: usize) -> Vec<Case> {
         case("k50_p0.9_filters", k50().with_top_n_sigma(3.0).with_typical_p(0.9).with_xtc_probability(0.5)),
         case("k50_p0.9_dry", k50().with_dry_multiplier(0.8).with_dry_penalty_last_n(-1)),
         heavy_stops(vocab_size),
+        Case {
+            config: SamplerConfig::new(vocab_size).with_row_checks(true),
+            ..case("greedy_row_checks", SamplingParams::greedy())
+        },
     ]
 }
 

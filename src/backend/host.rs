@@ -7,7 +7,7 @@ use super::cpu::Cpu;
 use super::incident::{FaultedRow, Incident};
 use super::row::{RowInput, RowWorker, Verdict};
 use super::step::{CheckedStep, Span, SpanResult};
-use super::{Backend, forced};
+use super::{Backend, forced, row_checks};
 use crate::base::limits::{MAX_STOP_IDS, MAX_WORDS};
 use crate::base::pool::Pool;
 use crate::base::{Result, TokenId, caught};
@@ -95,7 +95,7 @@ impl Host {
             self.workers[thread]
                 .lock()
                 .survives(|worker| sampled = worker.rows.sample(&input, result.next_outputs()));
-            result.record_score(sampled);
+            result.record_score(row_checks::judge(sampled, row.row, None, step, config));
         });
     }
 }
@@ -153,11 +153,13 @@ impl Worker {
                 scored: None,
                 wanted: Wanted::new(&state.params, config),
             };
-            let (verdict, token) = match request.forced(config) {
+            let sampled = match request.forced(config) {
                 None => self.rows.sample(&input, result.next_outputs()),
                 Some(token) => forced::sample(&mut *self.rows, &input, token, result.next_outputs()),
             };
-            result.record_row(request, config, (verdict, token));
+            let judged = row_checks::judge(sampled, raw, Some(request), step, config);
+            let token = judged.token;
+            result.record_row(request, config, judged);
             if config.keep_faulted_rows() && matches!(request.state.end, Some(End::Fault(_))) {
                 let faulted = FaultedRow {
                     raw: raw.values().collect(),

@@ -17,7 +17,7 @@ pub struct Incident {
 }
 
 /// A row, and what its step gave it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct FaultedRow {
     pub raw: Vec<f32>,
     pub processed: Option<Vec<f32>>,
@@ -29,10 +29,17 @@ pub(crate) struct FaultedRow {
 impl Incident {
     /// `None` unless the last row that was judged for `request` ended it with a fault of the row's own.
     pub(crate) fn new(request: &Request, config: &SamplerConfig, row: FaultedRow) -> Option<Box<Self>> {
-        use Fault::{DegenerateRun, InfLogits, NanLogits, NoCandidates};
+        use Fault::{DeadLogits, DegenerateRun, FlatLogits, InfLogits, NanLogits, NoCandidates, StaleLogits};
         let mut state = request.state.clone();
-        let Some(End::Fault(fault @ (NanLogits { .. } | InfLogits | NoCandidates | DegenerateRun { .. }))) =
-            state.end.take()
+        let Some(End::Fault(
+            fault @ (NanLogits { .. }
+            | InfLogits
+            | FlatLogits
+            | DeadLogits
+            | StaleLogits
+            | NoCandidates
+            | DegenerateRun { .. }),
+        )) = state.end.take()
         else {
             return None;
         };
@@ -46,6 +53,11 @@ impl Incident {
         Some(Box::new(Self { fault, row, state, config: config.clone() }))
     }
 
+    /// For an audit that failed. It has no row, since only a witness was kept of the one that was wrong.
+    pub(crate) fn of_audit(fault: Fault, state: RequestState, config: &SamplerConfig) -> Self {
+        Self { fault, row: FaultedRow::default(), state, config: config.clone() }
+    }
+
     getters! {
         /// The fault.
         fault: Fault;
@@ -55,7 +67,8 @@ impl Incident {
         ref config: &SamplerConfig;
     }
 
-    /// The row that was to be drawn from, within the vocabulary and widened exactly.
+    /// The row that was to be drawn from, within the vocabulary and widened exactly. It is empty for
+    /// [`Fault::AuditMismatch`].
     pub fn logits(&self) -> &[f32] {
         self.row.processed.as_ref().unwrap_or(&self.row.raw)
     }

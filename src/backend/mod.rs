@@ -13,8 +13,10 @@ pub(crate) mod incident;
 pub(crate) mod logprobs;
 pub(crate) mod picks;
 mod reference;
-mod row;
+pub(crate) mod row;
+pub(crate) mod row_checks;
 pub(crate) mod step;
+pub(crate) mod witness;
 
 use crate::base::{Error, Result};
 

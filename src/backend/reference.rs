@@ -22,6 +22,7 @@ impl RowWorker for Reference {
         let mut judge = |row: Row<'_>| Verdict {
             nan_count: self.count_nans(row),
             has_inf: row.values().any(|value| value == f32::INFINITY),
+            flaw: None,
         };
         let verdict = input.raw.map(&mut judge).unwrap_or_default().or(judge(input.row));
         (verdict, verdict.enforce(input.nan_policy).and_then(|()| sample(input, out)))

@@ -4,6 +4,8 @@ use super::counters::PathCounts;
 use super::details::Details;
 use super::logprobs::Logprobs;
 use super::picks::TopKParams;
+use super::row_checks::Flaw;
+use super::witness::Witness;
 use crate::base::TokenId;
 use crate::logits::Row;
 use crate::rules::config::NanPolicy;
@@ -62,14 +64,25 @@ pub(super) struct Outputs<'a> {
 
 /// The judgement of a raw row.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Verdict {
+pub(crate) struct Verdict {
     pub nan_count: usize,
     pub has_inf: bool,
+    /// Only a row with neither can have one.
+    pub flaw: Option<Flaw>,
 }
 
 impl Verdict {
+    /// The fault that the row is under [`NanPolicy::Fail`], if it is corrupt.
+    pub fn fault(self) -> Option<Fault> {
+        match self {
+            Self { nan_count: count @ 1.., .. } => Some(Fault::NanLogits { count }),
+            Self { has_inf: true, .. } => Some(Fault::InfLogits),
+            Self { flaw, .. } => flaw.map(Fault::from),
+        }
+    }
+
     pub fn is_corrupt(self) -> bool {
-        self.nan_count > 0 || self.has_inf
+        self.fault().is_some()
     }
 
     /// The verdict on a raw row and the one processed from it. A corrupt raw row is the cause, and speaks for both.
@@ -77,16 +90,27 @@ impl Verdict {
         if self.is_corrupt() { self } else { processed }
     }
 
+    /// Adds what the row checks have found.
+    pub fn with_flaw(self, flaw: Option<Flaw>) -> Self {
+        self.or(Self { flaw, ..self })
+    }
+
     pub fn enforce(self, policy: NanPolicy) -> Result<(), Fault> {
         match policy {
-            NanPolicy::Fail if self.nan_count > 0 => Err(Fault::NanLogits { count: self.nan_count }),
-            NanPolicy::Fail if self.has_inf => Err(Fault::InfLogits),
-            NanPolicy::Fail | NanPolicy::Observe => Ok(()),
+            NanPolicy::Fail => self.fault().map_or(Ok(()), Err),
+            NanPolicy::Observe => Ok(()),
         }
     }
 }
 
 pub(super) type Sampled = (Verdict, Result<TokenId, Fault>);
+
+/// A row that has been sampled and, if its step asks for that, checked and witnessed.
+pub(super) struct Judged {
+    pub verdict: Verdict,
+    pub token: Result<TokenId, Fault>,
+    pub witness: Option<Witness>,
+}
 
 /// Works on rows one at a time, on one thread.
 pub(super) trait RowWorker: Send {

@@ -5,7 +5,8 @@ use std::ops::Range;
 use super::details::Details;
 use super::incident::Incident;
 use super::logprobs::Logprobs;
-use super::row::{Outputs, Sampled};
+use super::row::{Judged, Outputs, Verdict};
+use super::witness::Witness;
 use crate::base::TokenId;
 use crate::rules::config::SamplerConfig;
 use crate::rules::edits::SortedEdits;
@@ -32,6 +33,7 @@ pub(crate) struct CheckedStep {
     /// Rows without a request, in ascending order, and the tokens to score against them.
     pub scored: Vec<(usize, TokenId)>,
     pub scored_top: usize,
+    pub wants_witnesses: bool,
     /// For each row, which of the grammar masks it has. Empty if no row has one.
     pub mask_of_row: Vec<Option<usize>>,
     /// The 32-bit words in each mask.
@@ -59,6 +61,11 @@ pub(crate) type DeviceWords = std::convert::Infallible;
 impl CheckedStep {
     pub fn drafts(&self, span: &Span) -> &[TokenId] {
         &self.drafts[span.first_draft..][..span.rows.len() - 1]
+    }
+
+    /// Whether its rows' probes are read.
+    pub fn probes(&self, config: &SamplerConfig) -> bool {
+        self.wants_witnesses || config.row_checks()
     }
 
     pub fn redraws(&self, row: usize) -> u32 {
@@ -90,6 +97,8 @@ impl CheckedStep {
 #[derive(Default)]
 pub(crate) struct SpanResult {
     pub tokens: Vec<TokenId>,
+    /// One for each token, or for a scored row, if the step reads probes.
+    pub witnesses: Vec<Witness>,
     /// The first `logprobs_len` are of this step; the others only keep their memory.
     logprobs: Vec<Logprobs>,
     logprobs_len: usize,
@@ -100,8 +109,8 @@ pub(crate) struct SpanResult {
     pub rows_judged: usize,
     pub nan_count: usize,
     pub corrupted: bool,
-    /// Each corrupt row's index within the span, and its NaN count.
-    pub corrupt_rows: Vec<(usize, usize)>,
+    /// Each corrupt row's index within the span, and its verdict.
+    pub corrupt_rows: Vec<(usize, Verdict)>,
     /// Whether the request had met none before.
     pub first_corruption: bool,
     pub incident: Option<Box<Incident>>,
@@ -116,6 +125,7 @@ impl SpanResult {
     pub fn reset(&mut self, rows: usize, wanted: &Wanted<'_>) {
         self.tokens.clear();
         self.tokens.reserve(rows);
+        self.witnesses.clear();
         self.corrupt_rows.clear();
         (self.first_corruption, self.incident) = (false, None);
         (self.device_fault, self.failed_unjudged) = (false, false);
@@ -146,10 +156,10 @@ impl SpanResult {
         &mut self,
         request: &mut Request,
         config: &SamplerConfig,
-        (verdict, token): Sampled,
+        Judged { verdict, token, witness }: Judged,
     ) {
         if verdict.is_corrupt() {
-            self.corrupt_rows.push((self.rows_judged, verdict.nan_count));
+            self.corrupt_rows.push((self.rows_judged, verdict));
             self.nan_count += verdict.nan_count;
             request.state.nan_count = request.state.nan_count.saturating_add(verdict.nan_count as u64);
             self.first_corruption |= !request.state.corrupted;
@@ -160,6 +170,8 @@ impl SpanResult {
             Err(fault) => request.state.end = Some(End::Fault(fault)),
             Ok(token) => {
                 self.tokens.push(token);
+                self.witnesses.extend(witness);
+                request.last_fingerprint = witness.map(|it| it.fingerprint).unwrap_or_default();
                 let wanted = Wanted::new(&request.state.params, config);
                 self.logprobs_len += usize::from(wanted.top.is_some());
                 self.details_len += usize::from(wanted.has_details());
@@ -175,7 +187,9 @@ impl SpanResult {
     }
 
     /// Enters a scored row. Its logprobs have been written already.
-    pub(super) fn record_score(&mut self, (verdict, token): Sampled) {
+    pub(super) fn record_score(&mut self, Judged { verdict, token, witness }: Judged) {
+        self.witnesses.extend(witness);
+        self.corrupt_rows.extend(verdict.is_corrupt().then_some((0, verdict)));
         (self.rows_judged, self.nan_count, self.corrupted) = (1, verdict.nan_count, verdict.is_corrupt());
         self.logprobs_len = usize::from(token.is_ok());
         self.end = token.err().map(End::Fault);

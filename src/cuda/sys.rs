@@ -39,6 +39,13 @@ pub const LOGITGUARD_PASS_PROCESSED: u32 = 1;
 pub const LOGITGUARD_PASS_RAW: u32 = 2;
 pub const LOGITGUARD_ROW_PLAIN: u32 = 1;
 pub const LOGITGUARD_ROW_BAD_EDIT: u32 = 2;
+pub const LOGITGUARD_NO_PROBES: u32 = 0;
+pub const LOGITGUARD_WITNESSES: u32 = 1;
+pub const LOGITGUARD_ROW_CHECKS: u32 = 2;
+pub const LOGITGUARD_SOUND: u32 = 0;
+pub const LOGITGUARD_FLAT: u32 = 1;
+pub const LOGITGUARD_DEAD: u32 = 2;
+pub const LOGITGUARD_STALE: u32 = 3;
 pub const LOGITGUARD_RULE_MIN_P: u32 = 0;
 pub const LOGITGUARD_RULE_TOP_K: u32 = 1;
 pub const LOGITGUARD_RULE_TOP_N_SIGMA: u32 = 2;
@@ -174,6 +181,20 @@ pub struct logitguard_repeats {
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct logitguard_fingerprint {
+    pub low: u32,
+    pub high: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct logitguard_witness {
+    pub fingerprint: logitguard_fingerprint,
+    pub logit: f32,
+    pub probe_sum: i32,
+    pub flaw: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct logitguard_request {
     pub seed: u64,
     pub filter: logitguard_filter,
@@ -216,6 +237,7 @@ pub struct logitguard_request {
     pub observe_nan: u32,
     pub end: u32,
     pub last_step: u32,
+    pub last_fingerprint: logitguard_fingerprint,
     pub capacity: u32,
 }
 #[repr(C)]
@@ -226,6 +248,9 @@ pub struct logitguard_step {
     pub edits: u64,
     pub repeats: u64,
     pub incidents: u64,
+    pub zero_ids: u64,
+    pub probes: u32,
+    pub unused: u32,
     pub mask_stride: u32,
     pub rows: u32,
     pub number: u32,

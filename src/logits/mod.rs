@@ -290,6 +290,20 @@ impl Row<'_> {
         }
     }
 
+    /// Several elements. Each type has a loop of its own, without a branch inside.
+    pub fn gather<const N: usize>(&self, indices: [usize; N]) -> [f32; N] {
+        match self.dtype {
+            Dtype::F32 => indices.map(|index| Row { dtype: Dtype::F32, ..*self }.get(index)),
+            Dtype::Bf16 => indices.map(|index| Row { dtype: Dtype::Bf16, ..*self }.get(index)),
+            Dtype::F16 => {
+                let halves = indices.map(|index| f16::from_ne_bytes(self.bytes.as_chunks().0[index]));
+                let mut values = [0.0; N];
+                half::slice::HalfFloatSliceExt::convert_to_f32_slice(&halves[..], &mut values);
+                values
+            }
+        }
+    }
+
     pub fn values(&self) -> impl Iterator<Item = f32> {
         (0..self.len()).map(|index| self.get(index))
     }

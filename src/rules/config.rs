@@ -1,18 +1,22 @@
 //! What the operator decides, for every request of a sampler.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
 use super::degenerate::DegenerateTokens;
 use super::thinking::ThinkingMarkers;
 use crate::base::limits::{MAX_LOGPROBS, MAX_SEQ_LEN, MAX_SLOTS, MAX_STOP_IDS, MAX_THREADS, MAX_VOCAB_SIZE};
 use crate::base::{Error, Result, TokenId, check_count, check_ids, check_range};
 
-/// What a row with NaN or +inf does to its request. No request can choose this.
+/// What a corrupt row does to its request: one with NaN or +inf, or one that fails a
+/// [row check](SamplerConfig::row_checks). No request can choose this.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum NanPolicy {
     /// The request fails, and the row yields no token.
     #[default]
     Fail,
-    /// The row is counted and the request marked corrupted, but it goes on with those entries as
+    /// The row is counted and the request marked corrupted, but it goes on, with any NaN or +inf as
     /// -inf.
     Observe,
 }
@@ -40,6 +44,8 @@ pub struct SamplerConfig {
     degenerate_tokens: DegenerateTokens,
     degenerate_pinned: bool,
     keep_faulted_rows: bool,
+    row_checks: bool,
+    zero_token_ids: Arc<[TokenId]>,
     thinking_markers: Option<ThinkingMarkers>,
 }
 
@@ -59,6 +65,8 @@ impl SamplerConfig {
             degenerate_tokens: DegenerateTokens::default(),
             degenerate_pinned: false,
             keep_faulted_rows: false,
+            row_checks: false,
+            zero_token_ids: Arc::default(),
             thinking_markers: None,
         }
     }
@@ -83,6 +91,18 @@ impl SamplerConfig {
         /// Whether a step copies a faulted row aside, as an [`Incident`](crate::Incident). A device keeps
         /// four in a step at most, and the wait for such a step waits for the stream. Default: no.
         keep_faulted_rows, with_keep_faulted_rows: bool;
+        /// Whether a raw row also counts as corrupt if it is [flat](crate::Fault::FlatLogits),
+        /// [dead](crate::Fault::DeadLogits) or [stale](crate::Fault::StaleLogits). A vocabulary under 64 is never
+        /// checked. Default: no.
+        row_checks, with_row_checks: bool;
+    }
+
+    /// Declares ids whose logit is always exactly 0, because their row of the output layer is all zeros. They do not
+    /// count toward [`DeadLogits`](crate::Fault::DeadLogits). Default: none.
+    #[must_use]
+    pub fn with_zero_token_ids(mut self, ids: impl IntoIterator<Item = TokenId>) -> Self {
+        self.zero_token_ids = BTreeSet::from_iter(ids).into_iter().collect();
+        self
     }
 
     /// Sets the most rows in one step on a device, drafts and idle rows included. It sizes the
@@ -131,6 +151,8 @@ impl SamplerConfig {
         ref eos_token_ids: &[TokenId];
         /// The tokens whose repetition fails a request.
         ref degenerate_tokens: &DegenerateTokens;
+        /// The ids whose logit is always 0, in ascending order.
+        ref zero_token_ids: &[TokenId];
     }
 
     /// The tokens whose repetition fails a request with this `ignore_eos`.
@@ -148,6 +170,7 @@ impl SamplerConfig {
         check_range("threads", self.threads, 1..=MAX_THREADS)?;
         check_count("eos_token_ids", self.eos_token_ids.len(), MAX_STOP_IDS)?;
         check_ids("eos_token_ids", &self.eos_token_ids, self.vocab_size)?;
+        check_ids("zero_token_ids", self.zero_token_ids(), self.vocab_size)?;
         self.thinking_markers.iter().try_for_each(|markers| markers.validate(self.vocab_size))?;
         check_ids("degenerate token_ids", self.degenerate_tokens.token_ids(), self.vocab_size)
     }

@@ -88,11 +88,28 @@ pub enum Fault {
         /// The sampler's limit.
         max_kept: usize,
     },
+    /// The raw row had the same finite value in every entry. Only [row checks](crate::SamplerConfig::row_checks) find
+    /// this and the next two.
+    #[error("the model produced the same logit for every token")]
+    FlatLogits,
+    /// The raw row had a run of exact zeros over a sixteenth of the vocabulary or more, as an unwritten shard leaves.
+    #[error("the model left a sixteenth of the logits, or more, at exactly zero")]
+    DeadLogits,
+    /// The raw row repeated the request's previous one, although the two follow different tokens.
+    #[error("the model repeated the logits of the token before")]
+    StaleLogits,
+    /// An [audit](crate::runner::Audit) computed the sequence again, and got other logits.
+    #[error("the logits for position {position} were different when the sequence was computed again")]
+    AuditMismatch {
+        /// The first token whose row differed, counted from the start of the prompt.
+        position: usize,
+    },
 }
 
 impl Fault {
     /// A stable name: `nan_logits`, `inf_logits`, `no_candidates`, `degenerate_run`, `device_fault`,
-    /// `internal_error`, `bad_edit` or `too_many_kept`.
+    /// `internal_error`, `bad_edit`, `too_many_kept`, `flat_logits`, `dead_logits`, `stale_logits` or
+    /// `audit_mismatch`.
     pub fn code(&self) -> &'static str {
         match self {
             Self::NanLogits { .. } => "nan_logits",
@@ -103,15 +120,25 @@ impl Fault {
             Self::Internal => "internal_error",
             Self::BadEdit => "bad_edit",
             Self::TooManyKept { .. } => "too_many_kept",
+            Self::FlatLogits => "flat_logits",
+            Self::DeadLogits => "dead_logits",
+            Self::StaleLogits => "stale_logits",
+            Self::AuditMismatch { .. } => "audit_mismatch",
         }
     }
 
     /// Who can have caused it.
     pub(crate) fn blame(&self) -> Blame {
         match self {
-            Self::NanLogits { .. } | Self::InfLogits | Self::Device | Self::Internal | Self::BadEdit => {
-                Blame::Machine
-            }
+            Self::NanLogits { .. }
+            | Self::InfLogits
+            | Self::Device
+            | Self::Internal
+            | Self::BadEdit
+            | Self::FlatLogits
+            | Self::DeadLogits
+            | Self::StaleLogits
+            | Self::AuditMismatch { .. } => Blame::Machine,
             Self::NoCandidates | Self::TooManyKept { .. } => Blame::Request,
             Self::DegenerateRun { .. } => Blame::Either,
         }

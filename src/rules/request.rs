@@ -18,6 +18,20 @@ use crate::base::{Error, Result, TokenId, check_ids, in_default_mode};
 /// double their buffers.
 pub(crate) const RESERVED_OUTPUT: usize = 8192;
 
+/// A hash of a few logits of a row. Its lowest bit says whether they vary enough to tell the row from any other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Fingerprint(pub u64);
+
+impl Fingerprint {
+    pub fn new(hash: u64, is_telling: bool) -> Self {
+        Self(hash << 1 | u64::from(is_telling))
+    }
+
+    pub fn is_telling(self) -> bool {
+        self.0 & 1 == 1
+    }
+}
+
 pub(crate) struct Request {
     pub state: RequestState,
     pub filter: Filter,
@@ -29,6 +43,8 @@ pub(crate) struct Request {
     pub thinking: Option<Box<Thinking>>,
     /// Generated tokens that the state leaves out. Only a request [for one token](Self::for_one_token) has any.
     pub skipped: usize,
+    /// Of the raw row that gave the last token, if it was probed and the history has not been edited since.
+    pub last_fingerprint: Fingerprint,
 }
 
 impl Request {
@@ -60,6 +76,7 @@ impl Request {
             thinking: (state.params.needs_markers().and(config.thinking_markers()))
                 .map(|markers| Box::new(Thinking::new(&state, markers, config.vocab_size()))),
             skipped: 0,
+            last_fingerprint: Fingerprint::default(),
             state,
         })
     }

@@ -96,7 +96,7 @@ impl RequestState {
         &self.tokens[self.prompt_len..]
     }
 
-    /// Whether any of those rows held NaN or +inf.
+    /// Whether any of those rows held NaN or +inf, or failed a row check.
     pub fn is_corrupted(&self) -> bool {
         self.corrupted
     }

@@ -33,7 +33,7 @@ impl Latency {
 
 macro_rules! stats {
     (counts { $($(#[$doc:meta])* $count:ident,)* } latencies { $($(#[$latency_doc:meta])* $latency:ident,)* }) => {
-        /// What happened in one step, or in many. Warm-up and the canary's rows are left out.
+        /// What happened in one step, or in many. The rows of warm-up, canaries and audits are left out.
         ///
         /// ```
         /// # use logitguard::{Logits, Sampler, SamplerConfig, SamplingParams, Stats};
@@ -90,6 +90,12 @@ stats! {
         inf_rows,
         /// NaN logits in those rows.
         nan_logits,
+        /// Rows with one value in every entry.
+        flat_rows,
+        /// Rows with a long run of zeros.
+        dead_rows,
+        /// Rows that repeated their request's previous one.
+        stale_rows,
         /// Device results, each for one request or scored row, that were missing or failed the host's checks.
         /// Under the runner, a step that fails with a device error counts as one.
         device_faults,
@@ -115,13 +121,25 @@ stats! {
         canaries_failed,
         /// Canaries that could not run.
         canaries_inconclusive,
+        /// Decoding canaries that matched their record.
+        decoding_canaries_passed,
+        /// Decoding canaries that did not.
+        decoding_canaries_failed,
+        /// Decoding canaries that could not run to their end, for instance for lack of KV space.
+        decoding_canaries_inconclusive,
+        /// Sequences whose audit found no difference.
+        audits_passed,
+        /// Sequences whose audit found one, or met a corrupt row.
+        audits_failed,
+        /// Sequences that were picked for a background audit and got none, since too many were waiting or a step failed.
+        audits_skipped,
         /// Times that a sequence was paused for lack of KV space.
         pauses,
         /// Draft tokens that were put to the model.
         drafts_proposed,
         /// Draft tokens that came true.
         drafts_accepted,
-        /// Rows of a drafter with NaN or +inf. Each cost a draft, and harmed no request.
+        /// Corrupt rows of a drafter. Each cost a draft, and harmed no request.
         corrupt_draft_rows,
         /// Steps in which a drafter failed, and so gave fewer drafts or none.
         drafter_failures,
@@ -159,9 +177,7 @@ impl Stats {
     pub fn record_score(&mut self, score: &Score) {
         self.rows += u64::from(!score.is_device_fault());
         self.device_faults += u64::from(score.is_device_fault());
-        if score.is_corrupted() {
-            self.record_corrupt_row(score.nan_count());
-        }
+        self.record_corruption(score.corruption());
     }
 
     /// Counts a canary.
@@ -176,13 +192,18 @@ impl Stats {
     pub(crate) fn record_rows(&mut self, outcome: &Outcome) {
         self.rows += outcome.rows_judged() as u64;
         self.device_faults += u64::from(outcome.is_device_fault());
-        outcome.corrupt_rows().iter().for_each(|&(_, nan_count)| self.record_corrupt_row(nan_count));
+        outcome.corrupt_rows().iter().for_each(|(_, verdict)| self.record_corruption(verdict.fault()));
     }
 
-    fn record_corrupt_row(&mut self, nan_count: usize) {
-        self.nan_logits += nan_count as u64;
-        self.nan_rows += u64::from(nan_count > 0);
-        self.inf_rows += u64::from(nan_count == 0);
+    fn record_corruption(&mut self, fault: Option<Fault>) {
+        if let Some(Fault::NanLogits { count }) = fault {
+            self.nan_rows += 1;
+            self.nan_logits += count as u64;
+        }
+        self.inf_rows += u64::from(fault == Some(Fault::InfLogits));
+        self.flat_rows += u64::from(fault == Some(Fault::FlatLogits));
+        self.dead_rows += u64::from(fault == Some(Fault::DeadLogits));
+        self.stale_rows += u64::from(fault == Some(Fault::StaleLogits));
     }
 
     pub(crate) fn record_finish(&mut self, finish: Finish) {

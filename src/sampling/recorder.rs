@@ -13,6 +13,7 @@ use tempfile::TempPath;
 
 use crate::backend::incident::Incident;
 use crate::rules::config::NanPolicy;
+use crate::rules::end::Fault;
 use crate::rules::params::biases::Delta;
 
 const PREFIX: &str = "incident-";
@@ -134,7 +135,14 @@ fn case_file(incident: &Incident, name: &str) -> String {
         .with_return_kept(false);
     let edits = Vec::from_iter(incident.edits().map(|edit| (edit.token(), Delta(edit.delta()))));
     let thinking = params.needs_markers().and(config.thinking_markers());
+    let fault = incident.fault();
+    let failed_check = matches!(fault, Fault::FlatLogits | Fault::DeadLogits | Fault::StaleLogits);
+    let raw_row = || row(if incident.raw_logits().is_some() { "raw_logits" } else { "logits" });
     let newer_keys = [
+        ("row_checks", failed_check.then(|| json!({"zero_token_ids": config.zero_token_ids()}))),
+        ("previous_logits", (fault == Fault::StaleLogits).then(raw_row)),
+        // It has no row, so the message is all that says where.
+        ("audit", matches!(fault, Fault::AuditMismatch { .. }).then(|| json!(fault.to_string()))),
         (
             "thinking",
             thinking.map(|it| json!({"start": it.start(), "end": it.end(), "forced_end": it.forced_end()})),
@@ -156,7 +164,7 @@ fn case_file(incident: &Incident, name: &str) -> String {
         "eos_token_ids": config.eos_token_ids(),
         "degenerate": {"token_ids": declared.token_ids(), "run_length": declared.run_length(), "pinned": config.degenerate_pinned()},
         "on_nan": if config.nan_policy() == NanPolicy::Observe { "observe" } else { "fail" },
-        "expect": {"error": incident.fault().code()},
+        "expect": {"error": fault.code()},
     });
     for (key, value) in newer_keys {
         value.into_iter().for_each(|value| case[key] = value);

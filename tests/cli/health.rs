@@ -40,6 +40,47 @@ fn lasting_faults_end_unhealthy_and_later_requests_are_refused() {
 }
 
 #[test]
+fn row_checks_are_on_in_generate_and_off_in_replay() {
+    for (fault, code) in [("zero", "flat_logits"), ("hole", "dead_logits"), ("stale", "stale_logits")] {
+        let flags = ["--inject", &format!("{fault}@5"), "--no-row-checks"];
+        assert_eq!(codes(&generate(2, &flags[..2]).exited(1)), [code, "ok"]);
+        generate(2, &flags).exited(0);
+    }
+    assert!(generate(1, &["--inject", "zero@0+"]).exited(1).stderr.contains("warm-up failed: flat_logits"));
+    assert!(generate(1, &["--inject", "hole@0+"]).exited(1).stderr.contains("declare their ids"));
+    generate(1, &["--inject", "zero@0+", "--no-row-checks"]).exited(0);
+    generate(1, &["--inject", "hole@0+", "--zero-tokens", "101-126"]).exited(0);
+    for flags in [["--zero-tokens", "9-3"], ["--zero-tokens", "203"], ["--verify-share", "1.5"]] {
+        generate(1, &flags).exited(2);
+    }
+
+    let flat = jsonl([json!({"logits": vec![1.5; 64]})]);
+    logitguard(&["replay", "-"], &flat).exited(0);
+    assert_eq!(codes(&logitguard(&["replay", "-", "--row-checks"], &flat).exited(1)), ["flat_logits"]);
+}
+
+#[test]
+fn verify_fails_what_no_row_shows_and_its_incident_runs_again_as_a_request() {
+    let clean = generate(3, &[]).exited(0).lines();
+    assert_eq!(generate(3, &["--verify"]).exited(0).lines(), clean);
+    let folder = tempfile::tempdir().unwrap();
+    let run =
+        generate(3, &["--verify", "--inject", "kv@5", "--record-faults", folder.path().to_str().unwrap()]);
+    assert_eq!(
+        (codes(&run), &run.lines()[1..]),
+        (["audit_mismatch", "ok", "ok"].map(String::from).to_vec(), &clean[1..])
+    );
+
+    let [case] = &cases(folder.path())[..] else { panic!("no single case") };
+    assert!(logitguard(&["replay", case], "").exited(1).stderr.contains("generate --input"));
+    let again = logitguard(&["generate", "--model", &data("tiny-models/llama3"), "--input", case], "");
+    assert_eq!(again.exited(0).lines(), clean[..1]);
+
+    let run = generate(3, &["--verify-share", "1", "--inject", "swap@5"]);
+    assert!(codes(&run) == ["ok"; 3] && run.stderr.contains("audits failed: 2 of 3"), "{}", run.stderr);
+}
+
+#[test]
 fn a_host_that_is_bad_from_the_start_takes_no_request() {
     let run = generate(1, &["--inject", "nan@0+"]).exited(1);
     assert!(run.stdout.is_empty() && run.stderr.contains("warm-up failed: nan_logits"), "{}", run.stderr);
@@ -59,6 +100,9 @@ fn a_recorded_incident_replays_to_the_same_fault() {
     for flags in [
         &["--inject", "nan@5"][..],
         &["--inject", "inf@5"],
+        &["--inject", "zero@5"],
+        &["--inject", "hole@5", "--zero-tokens", "0-9,120"],
+        &["--inject", "stale@5"],
         &["--inject", "nan@5", "--on-nan", "observe"],
         &["--logit-bias", "9=100", "--degenerate-token", "9"],
         &["--allowed-token-ids", "2"],
@@ -99,6 +143,8 @@ fn the_recorder_keeps_the_newest_incidents_within_its_limit_and_touches_nothing_
 fn a_case_that_this_format_version_stored_still_replays() {
     let run = logitguard(&["replay", &data("stored/incident-v1.jsonl")], "").exited(1);
     assert_eq!(codes(&run), ["degenerate_run"]);
+    let run = logitguard(&["replay", &data("stored/incident-v2-stale.jsonl")], "").exited(1);
+    assert_eq!(codes(&run), ["stale_logits"]);
     let newer = logitguard(&["replay", "-"], r#"{"case_version": 3, "logits": [0]}"#).exited(1);
     assert!(newer.stderr.contains("case_version"), "{}", newer.stderr);
 }

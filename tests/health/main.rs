@@ -2,6 +2,8 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[cfg(feature = "models")]
+mod finite;
 mod monitor;
 mod prompt_logprobs;
 #[cfg(feature = "cuda")]

@@ -23,6 +23,7 @@ mod penalties;
 mod queries;
 mod refusals;
 mod repeats;
+mod row_checks;
 mod scoring;
 mod seeds;
 mod steps;

@@ -259,6 +259,22 @@ fn an_end_that_version_1_lacks_is_written_as_version_2() {
     assert_eq!(postcard::from_bytes::<RequestState>(&bytes).unwrap(), state);
 }
 
+#[test]
+fn the_faults_of_row_checks_and_audits_keep_their_stored_forms() {
+    for (fault, text, bytes) in [
+        (Fault::FlatLogits, json!("flat_logits"), &[8][..]),
+        (Fault::DeadLogits, json!("dead_logits"), &[9]),
+        (Fault::StaleLogits, json!("stale_logits"), &[10]),
+        (Fault::AuditMismatch { position: 7 }, json!({"audit_mismatch": {"position": 7}}), &[11, 7]),
+    ] {
+        let mut stored = stored_json()["v1"].take();
+        stored["end"] = json!({"fault": text});
+        let state: RequestState = from_value(json!({"v2": stored})).unwrap();
+        assert_eq!(serde_json::to_string(&state).unwrap(), json!({"v2": stored}).to_string());
+        assert_eq!((state.end(), postcard::from_bytes(bytes).unwrap()), (Some(End::Fault(fault)), fault));
+    }
+}
+
 /// As serde reads them inside a tagged enum, from a format that writes a struct as a list.
 #[test]
 fn bare_parameters_open_from_a_list_in_their_stored_order() {

@@ -15,6 +15,10 @@ FAULTS = {
     "nan_logits": ["--inject", "nan@8"],
     "inf_logits": ["--inject", "inf@8"],
     "degenerate_run": ["--inject", f"stuck={BANG}@8+", "--degenerate-token", str(BANG)],
+    "flat_logits": ["--inject", "zero@8"],
+    "dead_logits": ["--inject", "hole@8"],
+    "stale_logits": ["--inject", "stale@8"],
+    "audit_mismatch": ["--inject", "kv@8", "--verify"],
 }
 # Makes the output before the fault easy to recognise, wherever it might turn up.
 MARK = "🙂"
@@ -70,7 +74,8 @@ def test_a_stream_raises_after_its_first_tokens(faulty: Clients, code: str, answ
         for piece in faulty.ask(way):
             received += piece
     assert faulty.responses[-1].status_code == 200
-    assert received and answer.startswith(received.rstrip("!"))
+    # An audit comes after the text, so some of what was streamed is wrong.
+    assert received and answer.startswith(received[:3] if code == "audit_mismatch" else received.rstrip("!"))
     # A broken connection raises too, but has no body.
     assert ("api_error" if route_of(way) == "messages" else code) in str(raised.value.body)
 
@@ -144,3 +149,20 @@ def test_one_failed_choice_fails_the_request(model: str, way: str) -> None:
     with serve(model, *FAULTS["nan_logits"]) as server, pytest.raises(API_ERRORS) as raised:
         Clients(server).text(way, n=3, temperature=1, ignore_eos=True)
     assert "nan_logits" in str(raised.value.body)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_request_can_ask_to_be_verified(model: str, answer: str, way: str) -> None:
+    with serve(model, "--inject", "decode-drift@8") as server:
+        with pytest.raises(API_ERRORS) as raised:
+            Clients(server).text(way, verify=True)
+        assert "audit_mismatch" in str(raised.value.body)
+        assert Clients(server).text(way, verify=True) == answer
+        assert (server.totals()["audits_failed"], server.totals()["audits_passed"]) == (1, 1)
+
+
+def test_a_lasting_drift_in_decoding_turns_the_server_unhealthy_without_verify(model: str) -> None:
+    with serve(model, "--inject", "decode-drift@1+", "--canary-period", "0.5") as server:
+        Clients(server).http.post(f"{server.url}/v1/completions", json={"prompt": "a", "max_tokens": 2})
+        wait_until(lambda: server.health() == 503, "the verdict")
+        assert "decoding disagrees with prefill" in server.get("/health")[1]

@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use super::edits::StepEdits;
+use super::layout::WITNESS_WORDS;
 use crate::base::Result;
 use crate::cuda::Stream;
 use crate::cuda::memory::{Event, Pinned};
@@ -25,6 +26,8 @@ pub(super) struct StepBuffers {
     pub places: Vec<ResultPlace>,
     /// The best tokens that each scored row lists.
     pub scored_top: usize,
+    /// Whether the results have witnesses.
+    pub probes: bool,
     /// The number with which the kernels mark this step's results.
     pub stamp: u32,
     done: Event,
@@ -50,6 +53,7 @@ impl StepBuffers {
             places: Vec::with_capacity(rows),
             edits: StepEdits::new(stream)?,
             scored_top: 0,
+            probes: false,
             stamp: 0,
             done: Event::new(stream)?,
             copies: Copies::None,
@@ -63,6 +67,7 @@ impl StepBuffers {
     /// Makes room for one more result.
     pub fn place(&mut self, rows: usize, output_words: usize) {
         let start = self.result_words();
+        let output_words = output_words + usize::from(self.probes) * WITNESS_WORDS;
         self.places.push(ResultPlace {
             rows,
             words: start..start + super::layout::span_result_words(rows, output_words),

@@ -8,6 +8,8 @@ pub(super) const fn words<T>() -> usize {
     size_of::<T>() / 4
 }
 
+pub(super) const WITNESS_WORDS: usize = words::<sys::logitguard_witness>();
+
 /// The words behind a row's result: pairs of id and logprob, then the details.
 pub(super) fn output_words(wanted: &Wanted<'_>) -> usize {
     let details = words::<sys::logitguard_details>() + wanted.token_ids.len() + wanted.kept.unwrap_or(0);

@@ -152,6 +152,10 @@ fn head(
         max_pattern_size: *detection.pattern_sizes().end() as u32,
         pattern_count: detection.min_count() as u32,
         observe_nan: (config.nan_policy() == crate::rules::config::NanPolicy::Observe).into(),
+        last_fingerprint: sys::logitguard_fingerprint {
+            low: request.last_fingerprint.0 as u32,
+            high: (request.last_fingerprint.0 >> 32) as u32,
+        },
         end: super::results::end_code(state.end).0,
         ..Default::default()
     }

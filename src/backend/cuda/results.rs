@@ -4,16 +4,18 @@
 //! end. A device that disagrees, or reports what cannot be, fails the request, and nothing of that
 //! result is kept.
 
-use super::layout::{output_words, words};
+use super::layout::{WITNESS_WORDS, output_words, words};
 use crate::backend::details::Details;
 use crate::backend::logprobs::Logprobs;
-use crate::backend::row::{Outputs, Sampled, Verdict};
+use crate::backend::row::{Judged, Outputs, Verdict};
+use crate::backend::row_checks::Flaw;
 use crate::backend::step::SpanResult;
+use crate::backend::witness::Witness;
 use crate::base::TokenId;
 use crate::cuda::sys;
 use crate::rules::config::SamplerConfig;
 use crate::rules::end::{End, Fault, Finish};
-use crate::rules::request::Request;
+use crate::rules::request::{Fingerprint, Request};
 use crate::rules::wanted::Wanted;
 
 /// An end as the kernels name it, and the index of its stop word.
@@ -26,9 +28,15 @@ pub(super) fn end_code(end: Option<End>) -> (u32, u32) {
         Some(End::Finish(Finish::Repetition)) => sys::LOGITGUARD_END_REPETITION,
         Some(End::Finish(Finish::Length)) => sys::LOGITGUARD_END_LENGTH,
         Some(End::Fault(Fault::DegenerateRun { .. })) => sys::LOGITGUARD_END_DEGENERATE_RUN,
-        Some(End::Fault(Fault::NanLogits { .. } | Fault::InfLogits | Fault::NoCandidates)) => {
-            sys::LOGITGUARD_END_BAD_ROW
-        }
+        Some(End::Fault(
+            Fault::NanLogits { .. }
+            | Fault::InfLogits
+            | Fault::NoCandidates
+            | Fault::FlatLogits
+            | Fault::DeadLogits
+            | Fault::StaleLogits
+            | Fault::AuditMismatch { .. },
+        )) => sys::LOGITGUARD_END_BAD_ROW,
         Some(End::Fault(Fault::Device | Fault::Internal)) => sys::LOGITGUARD_END_BROKEN_INVARIANT,
         Some(End::Fault(Fault::BadEdit)) => sys::LOGITGUARD_END_BAD_EDIT,
         Some(End::Fault(Fault::TooManyKept { .. })) => sys::LOGITGUARD_END_TOO_MANY_KEPT,
@@ -64,10 +72,11 @@ impl SpanResult {
     }
 }
 
-/// Applies the `packed` result of a request with `rows` rows.
+/// Applies the `packed` result of a request with `rows` rows, which have witnesses if they were `probed`.
 pub(super) fn apply(
     packed: &[u32],
     rows: usize,
+    probed: bool,
     request: &mut Request,
     config: &SamplerConfig,
     result: &mut SpanResult,
@@ -77,7 +86,7 @@ pub(super) fn apply(
     let (generated, nan_count, corrupted, end) =
         (state.output().len(), state.nan_count, state.corrupted, state.end);
     let holds_up = match end {
-        None => apply_rows(packed, rows, request, config, result),
+        None => apply_rows(packed, rows, probed, request, config, result),
         // The device's copy of such a request may run on, which tells nothing new.
         Some(End::Fault(Fault::Device)) => true,
         Some(_) => span.judged == 0 && span.end == end_code(end).0,
@@ -94,6 +103,7 @@ pub(super) fn apply(
 fn apply_rows(
     packed: &[u32],
     rows: usize,
+    probed: bool,
     request: &mut Request,
     config: &SamplerConfig,
     result: &mut SpanResult,
@@ -107,31 +117,41 @@ fn apply_rows(
     let row_words =
         words::<sys::logitguard_row_result>() + output_words(&Wanted::new(&request.state.params, config));
     let packed_rows = packed[words::<sys::logitguard_span_result>()..].chunks_exact(row_words);
+    let mut witnesses = witnesses(packed, rows, probed);
     for packed in packed_rows.take(span.judged as usize) {
         if request.state.end.is_some() {
             return false;
         }
         let wanted = Wanted::new(&request.state.params, config);
-        let Some(sampled) = read_row(packed, span.end, config, &wanted, result.next_outputs()) else {
+        let Some(judged) =
+            read_row(packed, span.end, witnesses.next(), config, &wanted, result.next_outputs())
+        else {
             return false;
         };
-        if request.forced(config).zip(sampled.1.ok()).is_some_and(|(forced, token)| forced != token) {
+        if request.forced(config).zip(judged.token.ok()).is_some_and(|(forced, token)| forced != token) {
             return false;
         }
-        result.record_row(request, config, sampled);
+        result.record_row(request, config, judged);
     }
     end_code(request.state.end) == (span.end, span.stop_word)
 }
 
 /// Applies the `packed` result of a row that was scored with `top` pairs.
-pub(super) fn apply_score(packed: &[u32], top: usize, config: &SamplerConfig, result: &mut SpanResult) {
+pub(super) fn apply_score(
+    packed: &[u32],
+    top: usize,
+    probed: bool,
+    config: &SamplerConfig,
+    result: &mut SpanResult,
+) {
     let wanted = Wanted::score(top);
     result.reset(1, &wanted);
     let span: sys::logitguard_span_result = read(packed);
     let row = &packed[words::<sys::logitguard_span_result>()..];
-    match read_row(row, span.end, config, &wanted, result.next_outputs()) {
-        Some(sampled) if span.judged == 1 && span.end == end_code(sampled.1.err().map(End::Fault)).0 => {
-            result.record_score(sampled);
+    match read_row(row, span.end, witnesses(packed, 1, probed).next(), config, &wanted, result.next_outputs())
+    {
+        Some(judged) if span.judged == 1 && span.end == end_code(judged.token.err().map(End::Fault)).0 => {
+            result.record_score(judged);
         }
         _ => result.refute(&mut None),
     }
@@ -143,16 +163,24 @@ pub(super) fn incident(packed: &[u32]) -> Option<(usize, bool)> {
     (span.incident < sys::LOGITGUARD_INCIDENTS).then_some((span.incident as usize, span.has_processed != 0))
 }
 
+/// The witnesses at the end of a `packed` result with `rows` rows, if they were `probed`.
+fn witnesses(packed: &[u32], rows: usize, probed: bool) -> impl Iterator<Item = sys::logitguard_witness> {
+    packed[packed.len() - usize::from(probed) * rows * WITNESS_WORDS..].chunks_exact(WITNESS_WORDS).map(read)
+}
+
 /// Reads one row of a result whose `end` is given, unless the row holds what cannot be.
 fn read_row(
     packed: &[u32],
     end: u32,
+    witness: Option<sys::logitguard_witness>,
     config: &SamplerConfig,
     wanted: &Wanted<'_>,
     out: Outputs<'_>,
-) -> Option<Sampled> {
+) -> Option<Judged> {
     let (row, vocab_size) = (read::<sys::logitguard_row_result>(packed), config.vocab_size());
-    let verdict = Verdict { nan_count: row.verdict.nan_count as usize, has_inf: row.verdict.has_inf != 0 };
+    let (witness, flaw) = witness.map_or(Some((None, None)), |it| read_witness(&it, config))?;
+    let (nan_count, has_inf) = (row.verdict.nan_count as usize, row.verdict.has_inf != 0);
+    let verdict = Verdict { nan_count, has_inf, flaw: None }.with_flaw(flaw);
     if verdict.nan_count > vocab_size {
         return None;
     }
@@ -177,7 +205,23 @@ fn read_row(
             read_details(details, token, wanted, vocab_size, out.details)?;
         }
     }
-    Some((verdict, token))
+    Some(Judged { verdict, token, witness: witness.filter(|_| token.is_ok()) })
+}
+
+/// `None` if it cannot be.
+fn read_witness(
+    found: &sys::logitguard_witness,
+    config: &SamplerConfig,
+) -> Option<(Option<Witness>, Option<Flaw>)> {
+    let flaw = match (found.flaw, config.row_checks()) {
+        (sys::LOGITGUARD_SOUND, _) => None,
+        (sys::LOGITGUARD_FLAT, true) => Some(Flaw::Flat),
+        (sys::LOGITGUARD_DEAD, true) => Some(Flaw::Dead),
+        (sys::LOGITGUARD_STALE, true) => Some(Flaw::Stale),
+        _ => return None,
+    };
+    let fingerprint = Fingerprint(u64::from(found.fingerprint.high) << 32 | u64::from(found.fingerprint.low));
+    Some((Some(Witness { fingerprint, logit: found.logit, probe_sum: found.probe_sum }), flaw))
 }
 
 /// `None` if they cannot be.

@@ -5,7 +5,7 @@
 
 use super::buffers::StepBuffers;
 use super::incidents;
-use super::layout::span_result_words;
+use super::layout::{WITNESS_WORDS, span_result_words};
 use super::matrix::{RowUpload, in_place};
 use super::resident::Resident;
 use super::results;
@@ -21,6 +21,7 @@ use crate::cuda::memory::DeviceBuffer;
 use crate::cuda::{Bound, Stream, sys};
 use crate::logits::Logits;
 use crate::rules::config::SamplerConfig;
+use crate::rules::masks::set_bit;
 use crate::rules::params::SamplingParams;
 use crate::rules::request::Request;
 use crate::rules::state::RequestState;
@@ -46,6 +47,8 @@ pub(crate) struct CudaSampler {
     results: DeviceBuffer,
     /// The faulted rows of each of the `buffers`' steps.
     incidents: DeviceBuffer,
+    /// A bit for each id that is declared to be zero. Empty if there is none.
+    zero_ids: DeviceBuffer,
     /// The request that scored rows share.
     scorer: Resident,
     buffers: Vec<StepBuffers>,
@@ -60,8 +63,8 @@ pub(crate) struct CudaSampler {
     uploads: [RowUpload; 2],
 }
 
-/// The sizes in bytes of the kernels' scratch, the step, the tokens, the results and the incidents.
-fn sizes(config: &SamplerConfig) -> [usize; 5] {
+/// The sizes in bytes of the kernels' scratch, the step, the tokens, the results, the incidents and the zero ids.
+fn sizes(config: &SamplerConfig) -> [usize; 6] {
     let rows = config.max_rows();
     [
         scratch_size(rows, config.vocab_size()),
@@ -69,8 +72,9 @@ fn sizes(config: &SamplerConfig) -> [usize; 5] {
         size_of::<sys::logitguard_step>()
             + rows * (size_of::<sys::logitguard_step_row>() + size_of::<sys::logitguard_row_extras>() + 4),
         2 * 4 * rows,
-        4 * rows * span_result_words(1, 2 * config.max_logprobs().min(USUAL_LOGPROBS)),
+        4 * rows * span_result_words(1, WITNESS_WORDS + 2 * config.max_logprobs().min(USUAL_LOGPROBS)),
         if config.keep_faulted_rows() { incidents::offset(config, MAX_STEPS, 0) } else { 0 },
+        if config.zero_token_ids().is_empty() { 0 } else { 8 * config.vocab_size().div_ceil(64) },
     ]
 }
 
@@ -92,7 +96,7 @@ impl CudaSampler {
         // SAFETY: the context is current, and the pointer is to a local.
         unsafe { sys::logitguard_sample_init(stream.multiprocessors(), &mut grid) }
             .during("loading the kernels")?;
-        let [scratch, step_size, tokens_size, results, incidents] = sizes(config);
+        let [scratch, step_size, tokens_size, results, incidents, zeros] = sizes(config);
         let plain = SamplerConfig::new(config.vocab_size()).with_nan_policy(config.nan_policy());
         let scoring = SamplingParams::greedy().with_logprobs(0).with_max_tokens(1);
         let (requests, request_size) = arena_size(config);
@@ -103,6 +107,10 @@ impl CudaSampler {
         // A graph that is launched before any step has been prepared finds one of no rows.
         step.zero(step_size)?;
         tokens.zero(tokens_size)?;
+        let zero_ids = DeviceBuffer::new(stream, zeros)?;
+        let mut zero_set = vec![0; zeros / 8];
+        config.zero_token_ids().iter().for_each(|&id| set_bit(&mut zero_set, id));
+        zero_ids.write(0, &zero_set)?;
         let rows = config.max_rows();
         Ok(Self {
             config: config.clone(),
@@ -118,6 +126,7 @@ impl CudaSampler {
                 .map(|_| StepBuffers::new(stream, rows, step_size, results))
                 .collect::<Result<_>>()?,
             incidents: DeviceBuffer::new(stream, incidents)?,
+            zero_ids,
             scorer,
             current: 0,
             last_stamp: 0,
@@ -176,10 +185,10 @@ impl CudaSampler {
         buffers.begin()?;
         self.last_stamp = results::next_stamp(self.last_stamp);
         buffers.stamp = self.last_stamp;
+        (buffers.scored_top, buffers.probes) = (step.scored_top, step.probes(config));
         let outputs = |slot: usize| self.residents[slot].as_ref().map_or(0, |resident| resident.output_words);
         step.spans.iter().for_each(|span| buffers.place(span.rows.len(), outputs(span.slot)));
         step.scored.iter().for_each(|_| buffers.place(1, 2 * step.scored_top));
-        buffers.scored_top = step.scored_top;
         let result_words = buffers.result_words();
         check_range("the words of a step's logprobs", result_words, 0..=u32::MAX as usize)?;
         buffers.results.reserve(4 * result_words)?;
@@ -226,6 +235,12 @@ impl CudaSampler {
             },
             scored_top: step.scored_top as u32,
             has_extras: has_extras.into(),
+            zero_ids: if config.zero_token_ids().is_empty() { 0 } else { self.zero_ids.address() },
+            probes: match (config.row_checks(), step.wants_witnesses) {
+                (true, _) => sys::LOGITGUARD_ROW_CHECKS,
+                (false, true) => sys::LOGITGUARD_WITNESSES,
+                (false, false) => sys::LOGITGUARD_NO_PROBES,
+            },
             ..Default::default()
         }));
         write_rows(bytemuck::cast_slice_mut(rows), step, &buffers.places, &self.residents, &self.scorer);
@@ -352,7 +367,14 @@ impl CudaSampler {
         let Some(packed) = self.buffers[buffers].result(index) else {
             return result.refute(&mut request.state.end);
         };
-        results::apply(packed, self.rows(buffers, index), request, config, result);
+        results::apply(
+            packed,
+            self.rows(buffers, index),
+            self.buffers[buffers].probes,
+            request,
+            config,
+            result,
+        );
         if let (1.., Some((incident, has_processed))) = (result.rows_judged, results::incident(packed)) {
             let place = (&self.incidents, incidents::offset(config, buffers, incident));
             // The fault is reported even if its row cannot be fetched.
@@ -368,6 +390,6 @@ impl CudaSampler {
     pub fn apply_score(&self, buffers: usize, index: usize, result: &mut SpanResult) {
         let buffers = &self.buffers[buffers];
         let Some(packed) = buffers.result(index) else { return result.refute(&mut None) };
-        results::apply_score(packed, buffers.scored_top, &self.config, result);
+        results::apply_score(packed, buffers.scored_top, buffers.probes, &self.config, result);
     }
 }

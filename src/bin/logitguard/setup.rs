@@ -2,6 +2,7 @@
 
 use std::io::IsTerminal;
 use std::num::NonZero;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use logitguard::FlightRecorder;
 use logitguard::engine::{Engine, EngineConfig};
 use logitguard::health::HealthConfig;
 use logitguard::inject::{Inject, Injection};
+use logitguard::limits::MAX_VOCAB_SIZE;
 use logitguard::model::Model;
 use logitguard::models::{Checkpoint, DownloadProgress, Llama, LoadError, Tokenizer};
 use logitguard::{
@@ -80,9 +82,26 @@ pub struct SamplerArgs {
     /// The most ids that return_kept lists [default: 4096; in replay, the vocabulary]
     #[arg(long, value_name = "N")]
     max_kept: Option<usize>,
-    /// What NaN or +inf logits do
+    /// What a corrupt row does: one with NaN or +inf, or one that fails a row check
     #[arg(long, value_enum, default_value = "fail")]
     on_nan: OnNan,
+    /// Count flat, dead and stale rows as corrupt [default: yes; in replay, no]
+    #[arg(long, overrides_with = "no_row_checks")]
+    row_checks: bool,
+    /// Let flat, dead and stale rows pass
+    #[arg(long)]
+    no_row_checks: bool,
+    /// Ids whose row of the output layer is all zeros, which are then no sign of a dead row; may be repeated
+    #[arg(long, value_name = "ID|FIRST-LAST", value_delimiter = ',', value_parser = id_range)]
+    zero_tokens: Vec<RangeInclusive<TokenId>>,
+}
+
+fn id_range(text: &str) -> Result<RangeInclusive<TokenId>, String> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let ids = first.trim().parse().ok().zip(last.trim().parse().ok()).map(|(first, last)| first..=last);
+    ids.filter(|ids| !ids.is_empty() && (*ids.end() as usize) < MAX_VOCAB_SIZE).ok_or_else(|| {
+        format!("expected an id below {MAX_VOCAB_SIZE}, or a range of them such as 32000-32767")
+    })
 }
 
 impl SamplerArgs {
@@ -96,7 +115,10 @@ impl SamplerArgs {
 
     pub fn configure(&self, config: SamplerConfig) -> SamplerConfig {
         let max_kept = self.max_kept.unwrap_or(config.max_kept());
+        let row_checks = self.row_checks || config.row_checks() && !self.no_row_checks;
         config
+            .with_row_checks(row_checks)
+            .with_zero_token_ids(self.zero_tokens.iter().cloned().flatten())
             .with_max_kept(max_kept)
             .with_threads(self.threads())
             .with_max_slots(self.max_batch())
@@ -142,6 +164,12 @@ pub struct EngineArgs {
     /// Fail such runs even for requests that set ignore_eos
     #[arg(long)]
     pin_degenerate: bool,
+    /// Compute every answer again by prefill, and fail it unless the logits agree
+    #[arg(long)]
+    verify: bool,
+    /// Do so for this share of the requests after they have been answered, for health alone
+    #[arg(long, value_name = "F", default_value_t = 0.0, value_parser = share)]
+    verify_share: f32,
     /// Seconds between canaries; 0 runs one in every step
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
     canary_period: Duration,
@@ -151,7 +179,8 @@ pub struct EngineArgs {
     /// Delete the oldest of those to stay within this size
     #[arg(long, value_name = "N", default_value_t = 256 << 20, requires = "record_faults")]
     record_max_bytes: u64,
-    /// Corrupt the logits, to rehearse a failure: KIND@STEP or KIND@STEP+, with nan, inf, stuck=ID or drift
+    /// Corrupt the logits, to rehearse a failure: KIND@STEP or KIND@STEP+, with nan, inf, stuck=ID, drift, zero,
+    /// hole, stale, swap, kv or decode-drift
     #[arg(long, value_name = "FAULT")]
     inject: Option<Injection>,
     #[command(flatten)]
@@ -163,6 +192,10 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
         .ok()
         .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
         .ok_or("expected a number from 0 up")
+}
+
+fn share(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|share| (0.0..=1.0).contains(share)).ok_or("expected a number from 0 to 1")
 }
 
 pub struct Loaded {
@@ -244,6 +277,7 @@ impl EngineArgs {
         let sampling = spec
             .sampler_config()
             .with_degenerate_tokens(degenerate)
+            .with_row_checks(true)
             .with_degenerate_pinned(self.pin_degenerate)
             .with_keep_faulted_rows(self.record_faults.is_some());
         let sampler = build_sampler(self.sampler.configure(sampling))?;
@@ -261,6 +295,8 @@ impl EngineArgs {
                 0
             }))
             .with_health(HealthConfig::new().with_canary_period(self.canary_period))
+            .with_verify(self.verify)
+            .with_verify_share(self.verify_share)
             .with_overlap(self.overlap);
         if let Some(tokenizer) = &tokenizer {
             config = config.with_vocabulary(tokenizer.vocabulary());

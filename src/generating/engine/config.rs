@@ -18,6 +18,8 @@ pub struct EngineConfig {
     block_size: usize,
     draft_tokens: usize,
     overlap: bool,
+    verify: bool,
+    verify_share: f32,
     health: Option<HealthConfig>,
     pub(super) vocabulary: Option<Arc<Vocabulary>>,
 }
@@ -31,6 +33,8 @@ impl Default for EngineConfig {
             block_size: 16,
             draft_tokens: 0,
             overlap: false,
+            verify: false,
+            verify_share: 0.0,
             health: Some(HealthConfig::new()),
             vocabulary: None,
         }
@@ -59,8 +63,13 @@ impl EngineConfig {
         /// Whether the next step is queued before the last one's results are read. On CUDA it gains most
         /// with a model that [takes device tokens](crate::model::Model::takes_device_tokens). Default: no.
         overlap, with_overlap: bool;
-        /// Warm-up and the canary, which reserve a few KV blocks beyond `kv_tokens`. `None` does
-        /// without both. Default: on.
+        /// Whether every request is [verified](super::Request::verify), whatever it asks for. Default: no.
+        verify, with_verify: bool;
+        /// The share of the other requests, from 0 to 1, that is audited after it has been answered. A mismatch then
+        /// counts only toward health. Default: 0.
+        verify_share, with_verify_share: f32;
+        /// Warm-up and the canaries, which reserve a few KV blocks beyond `kv_tokens`, and at times borrow free
+        /// ones. `None` does without them. Default: on.
         health, with_health: Option<HealthConfig> as impl Into<Option<HealthConfig>>;
     }
 
@@ -79,6 +88,7 @@ impl EngineConfig {
         check_range("kv_tokens", self.kv_tokens, 1..=MAX_SEQ_LEN)?;
         check_range("block_size", self.block_size, 1..=MAX_SEQ_LEN)?;
         check_range("draft_tokens", self.draft_tokens, 0..=MAX_DRAFT_TOKENS)?;
+        check_range("verify_share", self.verify_share, 0.0..=1.0)?;
         KvLayout::new(self.kv_tokens.div_ceil(self.block_size), self.block_size)
     }
 }

@@ -21,7 +21,7 @@ impl<M: Model> Engine<M> {
         self.runner.health_monitor().and_then(HealthMonitor::next_canary_in)
     }
 
-    /// Runs a canary now, and any that must confirm it. Open requests take part in those steps, whose
+    /// Runs both canaries now, and any that must confirm them. Open requests take part in those steps, whose
     /// events are returned.
     pub fn check_health(&mut self) -> Vec<Event> {
         self.runner.demand_canary();
@@ -34,6 +34,9 @@ impl<M: Model> Engine<M> {
             {
                 break;
             }
+        }
+        while self.runner.canary_blocks() > 0 {
+            events.extend(self.step());
         }
         events
     }
@@ -70,5 +73,6 @@ impl<M: Model> Engine<M> {
         while let Some((&id, _)) = self.requests.first_key_value() {
             self.fail(id, error.clone());
         }
+        self.scheduler.audits.forget(None, &mut self.scheduler.blocks);
     }
 }

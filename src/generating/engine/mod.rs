@@ -26,6 +26,7 @@
 //! # Ok::<(), logitguard::BoxError>(())
 //! ```
 
+mod audits;
 mod blocks;
 mod config;
 mod grammar;
@@ -93,6 +94,9 @@ struct Open {
     prompt_top: usize,
     prompt_logprobs: Vec<Logprobs>,
     finished: BTreeMap<usize, Choice>,
+    /// How its sequences began, if they are to be audited, and whether its answer waits for that.
+    audited: Option<Arc<RequestState>>,
+    verify: bool,
 }
 
 impl Drop for Open {
@@ -130,11 +134,15 @@ impl<M: Model> Engine<M> {
                 + config.health().map_or(0, |_| CANARY_ROWS);
             check_range("the sampler's max_rows", sampler.config().max_rows(), rows..=MAX_SLOTS)?;
         }
+        let mut runner = match config.health() {
+            Some(health) => Runner::watched(model, sampler, kv, health)?,
+            None => Runner::new(model, sampler, kv)?,
+        };
+        if config.health().is_some() {
+            runner.record_decoding_canary(config.max_batch_tokens())?;
+        }
         Ok(Self {
-            runner: match config.health() {
-                Some(health) => Runner::watched(model, sampler, kv, health)?,
-                None => Runner::new(model, sampler, kv)?,
-            },
+            runner,
             scheduler: Scheduler::new(config, kv),
             schedule: Schedule::new(),
             requests: BTreeMap::new(),
@@ -200,7 +208,7 @@ impl<M: Model> Engine<M> {
             let expected = format_args!("at least 1, and fewer than the {kv_tokens} that the KV cache holds");
             return Err(Error::invalid("prompt", format_args!("{prompt_len} tokens"), expected));
         }
-        let stream = Stream::new(&request, config.vocabulary.as_ref(), sampling)?;
+        let mut stream = Stream::new(&request, config.vocabulary.as_ref(), sampling)?;
         let mut grammars = Vec::new();
         if let Some(grammar) = request.grammar.take() {
             grammars = contained(|| Ok((1..n).map(|_| grammar.fork()).collect()))
@@ -211,6 +219,7 @@ impl<M: Model> Engine<M> {
         let room = sampling.max_seq_len().min(kv_tokens) - prompt_len;
         let max_tokens = request.params.max_tokens().map_or(room, |asked| asked.min(room));
         let min_tokens = request.params.min_tokens().min(max_tokens);
+        let (verify, verify_share) = (request.verify() || config.verify(), config.verify_share());
         let params = request.params.with_max_tokens(max_tokens).with_min_tokens(min_tokens);
         let state = Arc::new(RequestState::new(params, &request.prompt));
         let lookup = (config.draft_tokens() > 0 && !self.scheduler.has_drafter).then(|| {
@@ -219,6 +228,8 @@ impl<M: Model> Engine<M> {
             Arc::new(lookup)
         });
 
+        let is_audited = verify || self.scheduler.audits.picks(verify_share);
+        stream.witnesses = is_audited.then(Vec::new);
         let handle =
             RequestHandle { id: RequestId(unique()), result: Arc::default(), nan_count: Arc::default() };
         for index in 0..n {
@@ -247,6 +258,8 @@ impl<M: Model> Engine<M> {
             prompt_top: prompt_logprobs.unwrap_or(0),
             prompt_logprobs: Vec::new(),
             finished: BTreeMap::new(),
+            audited: is_audited.then_some(state),
+            verify,
         };
         self.requests.insert(handle.id, open);
         Ok(handle)
@@ -270,12 +283,14 @@ impl<M: Model> Engine<M> {
         handle.result().unwrap_or(Err(RequestError::Foreign))
     }
 
-    /// Whether [`step`](Self::step) has anything to run or to report, a canary that a fault has called
-    /// for included. An idle engine should also be stepped after [`next_canary_in`](Self::next_canary_in).
+    /// Whether [`step`](Self::step) has anything to run or to report. That includes audits, and a canary that is
+    /// under way or that a fault has called for. An idle engine should also be stepped after [`next_canary_in`](Self::next_canary_in).
     pub fn has_work(&self) -> bool {
         !self.requests.is_empty()
             || !self.events.is_empty()
             || self.in_flight.is_some()
+            || self.open_audits() > 0
+            || self.runner.canary_blocks() > 0
             || self.runner.health_monitor().is_some_and(|monitor| monitor.is_canary_urgent())
     }
 
@@ -284,7 +299,12 @@ impl<M: Model> Engine<M> {
         self.requests.len()
     }
 
-    /// KV blocks that no sequence holds.
+    /// Finished sequences whose audit has no verdict yet.
+    pub fn open_audits(&self) -> usize {
+        self.scheduler.audits.len()
+    }
+
+    /// KV blocks that no sequence, audit or canary holds.
     pub fn free_blocks(&self) -> usize {
         self.scheduler.blocks.free()
     }

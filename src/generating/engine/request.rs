@@ -31,6 +31,7 @@ pub struct Request {
     echo: bool,
     include_stop_str_in_output: bool,
     skip_special_tokens: bool,
+    verify: bool,
 }
 
 impl Request {
@@ -47,6 +48,7 @@ impl Request {
             echo: false,
             include_stop_str_in_output: false,
             skip_special_tokens: true,
+            verify: false,
         }
     }
 
@@ -62,6 +64,9 @@ impl Request {
         include_stop_str_in_output, with_include_stop_str_in_output: bool;
         /// Whether the text leaves out control tokens. Default: yes.
         skip_special_tokens, with_skip_special_tokens: bool;
+        /// Whether each sequence must pass an [audit](crate::runner::Audit) before it counts as finished. That costs a
+        /// prefill of its prompt and output. It streams as usual, but its last delta waits for the verdict. Default: no.
+        verify, with_verify: bool;
     }
 
     /// Ends a sequence at the first of these strings in its output.

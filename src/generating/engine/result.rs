@@ -100,7 +100,7 @@ pub struct Choice {
     pub finish: Finish,
     /// NaN logits that it went past under [`NanPolicy::Observe`](crate::NanPolicy::Observe).
     pub nan_count: u64,
-    /// Whether it went past NaN or +inf under that policy.
+    /// Whether it went past any corrupt row under that policy.
     pub corrupted: bool,
 }
 

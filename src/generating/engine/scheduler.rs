@@ -3,10 +3,14 @@
 //! Each step has a budget of tokens. Running sequences take from it first, oldest first, and then waiting
 //! ones are *seated*: given a sampler slot and KV blocks. When blocks run out, the newest sequences are
 //! *paused* (preempted): they lose their seat but keep their history, and are prefilled again later.
+//!
+//! Audits come between the running and the waiting. The decoding canary gets what is left, and gives its blocks
+//! back as soon as anything else lacks some.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::audits::{Audits, PlannedAudit};
 use super::blocks::Blocks;
 use super::sequence::{Seat, Sequence, SequenceId};
 use super::{EngineConfig, RequestId};
@@ -24,7 +28,10 @@ pub(super) struct Scheduler {
     pub running: BTreeMap<SequenceId, Seat>,
     /// A request's sequences share one state, apart from the child index, until they are seated.
     waiting: BTreeMap<SequenceId, Arc<RequestState>>,
+    pub audits: Audits,
     pub blocks: Blocks,
+    /// The blocks that the decoding canary has borrowed.
+    lent: Vec<u32>,
     /// Whether the runner makes the drafts.
     pub has_drafter: bool,
     drafts: Vec<TokenId>,
@@ -42,6 +49,13 @@ pub(super) struct Planned {
     pub end: usize,
 }
 
+/// The chunks of a step, in the order of its schedule.
+#[derive(Default)]
+pub(super) struct Plan {
+    pub chunks: Vec<Planned>,
+    pub audits: Vec<PlannedAudit>,
+}
+
 struct StepBuilder<'a> {
     schedule: &'a mut Schedule,
     planned: &'a mut Vec<Planned>,
@@ -56,7 +70,9 @@ impl Scheduler {
             sequences: BTreeMap::new(),
             running: BTreeMap::new(),
             waiting: BTreeMap::new(),
+            audits: Audits::default(),
             blocks: Blocks::new(kv),
+            lent: Vec::new(),
             has_drafter: false,
             drafts: Vec::new(),
             orphans: Vec::new(),
@@ -93,36 +109,60 @@ impl Scheduler {
             // Its grammar is the caller's code, and must not keep the others from being removed.
             _ = caught(|| drop(sequence));
         }
+        self.audits.forget(Some(request), &mut self.blocks);
     }
 
-    /// Plans the next step. An error comes with the sequence that it concerns; what was planned
-    /// before it stands.
+    /// Plans the next step, of at most `max_rows` rows. An error comes with the sequence that it concerns; what was
+    /// planned before it stands.
     pub fn plan(
         &mut self,
-        sampler: &mut Sampler,
+        (sampler, max_rows): (&mut Sampler, usize),
+        canary_blocks: usize,
         stats: &mut Stats,
         schedule: &mut Schedule,
-        planned: &mut Vec<Planned>,
+        plan: &mut Plan,
     ) -> Result<(), (SequenceId, Error)> {
         self.orphans.retain(|&slot| sampler.discard(slot).is_err());
-        let mut step = StepBuilder { schedule, planned, budget: self.config.max_batch_tokens() };
+        let mut step =
+            StepBuilder { schedule, planned: &mut plan.chunks, budget: self.config.max_batch_tokens() };
         let mut crowded = false;
         for id in self.running.keys().copied().collect::<Vec<_>>() {
             let Some(end) = self.chunk_end(id, step.budget) else { continue };
             while self.running.get(&id).is_some_and(|seat| self.blocks.reach(seat.blocks.len()) < end) {
-                self.pause_newest(sampler)?;
-                stats.pauses += 1;
+                if !self.recall_canary_blocks() {
+                    self.pause_newest(sampler)?;
+                    stats.pauses += 1;
+                }
                 crowded = true;
             }
             self.push_chunk(id, end, sampler, &mut step);
         }
+        let rows = max_rows.saturating_sub(self.config.max_batch_tokens() - step.budget);
+        if !self.audits.plan(&mut self.blocks, (&mut step.budget, rows), step.schedule, &mut plan.audits) {
+            crowded = true;
+            self.recall_canary_blocks();
+        }
+        // The audits may have taken the rows that a new sequence would need.
+        crowded |= !plan.audits.is_empty() && max_rows < self.config.max_batch_tokens();
         while !crowded && step.budget > 0 {
             let Some(id) = self.seat_oldest(sampler)? else { break };
             if let Some(end) = self.chunk_end(id, step.budget) {
                 self.push_chunk(id, end, sampler, &mut step);
             }
         }
+        if !crowded && canary_blocks > 0 && self.lent.is_empty() {
+            let blocks = canary_blocks.min(self.blocks.free());
+            self.blocks.grow(&mut self.lent, blocks * self.config.block_size());
+        }
+        step.schedule.lend_to_canary(&self.lent, step.budget);
         Ok(())
+    }
+
+    /// Takes back the canary's blocks, and says whether it had any.
+    pub fn recall_canary_blocks(&mut self) -> bool {
+        let had_some = !self.lent.is_empty();
+        self.blocks.release(std::mem::take(&mut self.lent));
+        had_some
     }
 
     /// Where the next chunk of a running sequence ends, unless it must sit this step out.
@@ -189,7 +229,7 @@ impl Scheduler {
             None => &[],
         };
         if self.blocks.reach(shared.len()) < state.tokens().len() {
-            return Ok(None);
+            return if self.recall_canary_blocks() { self.seat_oldest(sampler) } else { Ok(None) };
         }
         self.sequences.entry(id).and_modify(|sequence| sequence.begun = true);
         let child = RequestState::clone(state).with_child_index(id.index as u32);

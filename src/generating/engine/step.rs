@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::scheduler::Planned;
+use super::scheduler::{Plan, Planned};
 use super::sequence::SequenceId;
 use super::{Engine, Event, RequestError};
 use crate::base::{BoxError, Error, Result, caught};
@@ -17,7 +17,7 @@ use crate::sampling::sampler::Score;
 
 /// A step that has been handed to the runner.
 pub(super) struct QueuedStep {
-    planned: Vec<Planned>,
+    plan: Plan,
     ticket: Result<RunTicket>,
     /// Failures on the way in. They count only for sequences that still run when the step is read:
     /// under overlap, the step before may yet finish them.
@@ -40,6 +40,9 @@ impl<M: Model> Engine<M> {
     pub fn step(&mut self) -> Vec<Event> {
         if let Err(panic) = caught(|| self.queue_and_read()) {
             self.recover(&panic);
+        }
+        if self.runner.canary_blocks() == 0 {
+            self.scheduler.recall_canary_blocks();
         }
         self.stats += &self.runner.take_unreported();
         self.last_stats = std::mem::take(&mut self.stats);
@@ -71,6 +74,7 @@ impl<M: Model> Engine<M> {
         tracing::error!(target: "logitguard::engine::step", "a step failed: {panic}");
         self.in_flight = None;
         self.runner.sampler_mut().abandon_step();
+        self.runner.give_up_decoding_canary();
         self.runner.report_trouble(Fault::Internal, !self.requests.is_empty());
         let begun = self.requests.iter().filter(|&(&id, open)| self.scheduler.not_begun(id) != open.n);
         let mut failed: Vec<_> = begun.map(|(&id, _)| id).collect();
@@ -79,22 +83,32 @@ impl<M: Model> Engine<M> {
             failed.extend(self.requests.keys().next());
         }
         failed.into_iter().for_each(|id| _ = self.fail(id, Fault::Internal.into()));
+        self.scheduler.audits.forget(None, &mut self.scheduler.blocks);
     }
 
     fn queue(&mut self) -> Option<QueuedStep> {
-        let (mut planned, mut failures) = (Vec::new(), Vec::new());
+        let (mut plan, mut failures) = (Plan::default(), Vec::new());
+        let (max_rows, canary_blocks) = (self.runner.max_rows(), self.runner.canary_blocks());
         self.schedule.clear();
-        let scheduled =
-            self.scheduler.plan(self.runner.sampler_mut(), &mut self.stats, &mut self.schedule, &mut planned);
+        let scheduled = self.scheduler.plan(
+            (self.runner.sampler_mut(), max_rows),
+            canary_blocks,
+            &mut self.stats,
+            &mut self.schedule,
+            &mut plan,
+        );
         if let Err((id, error)) = scheduled {
             self.runner.report_failed_step(&error, true, false);
             failures.push((id, step_failure(&error)));
-        } else if planned.is_empty() && self.next_canary_in() != Some(Duration::ZERO) {
+        } else if self.schedule.is_empty()
+            && canary_blocks == 0
+            && self.next_canary_in() != Some(Duration::ZERO)
+        {
             return None;
         }
-        let mut chunks = planned.iter();
+        let mut chunks = plan.chunks.iter();
         let processor = |chunk: &Planned| self.scheduler.sequences.get(&chunk.id)?.processor.clone();
-        let processors = Vec::from_iter(planned.iter().map(processor));
+        let processors = Vec::from_iter(plan.chunks.iter().map(processor));
         let ticket = self.runner.submit_with(&self.schedule, &processors, |masks| {
             if let Some(chunk) = chunks.find(|chunk| chunk.slot == masks.slot())
                 && let Some(constraint) =
@@ -104,12 +118,12 @@ impl<M: Model> Engine<M> {
                 failures.push((chunk.id, RequestError::Grammar(error.to_string())));
             }
         });
-        self.scheduler.mark_submitted(&planned);
-        Some(QueuedStep { planned, ticket, failures })
+        self.scheduler.mark_submitted(&plan.chunks);
+        Some(QueuedStep { plan, ticket, failures })
     }
 
     fn read(&mut self, step: QueuedStep) {
-        let QueuedStep { planned, ticket, failures } = step;
+        let QueuedStep { plan: Plan { chunks: planned, audits }, ticket, failures } = step;
         for (id, error) in failures {
             self.fail_sequence(id, error);
         }
@@ -117,6 +131,7 @@ impl<M: Model> Engine<M> {
             Ok(output) => output,
             Err(error) => {
                 let error = step_failure(&error);
+                audits.iter().for_each(|chunk| self.fail_audit(chunk, error.clone(), false));
                 return planned.iter().for_each(|chunk| self.fail_sequence(chunk.id, error.clone()));
             }
         };
@@ -134,7 +149,11 @@ impl<M: Model> Engine<M> {
                 self.fail_sequence(chunk.id, error);
             }
         }
+        for (chunk, verdict) in audits.iter().zip(output.audits()) {
+            verdict.unwrap_or_else(|fault| self.fail_audit(chunk, fault.into(), true));
+        }
         self.fail_all_if_unhealthy();
+        audits.iter().for_each(|chunk| self.pass_audit(chunk));
         planned.iter().filter(|chunk| chunk.rows > 0).for_each(|chunk| self.emit(chunk.id));
     }
 
@@ -159,6 +178,7 @@ impl<M: Model> Engine<M> {
             let mut logprobs = score.logprobs()?.clone();
             logprobs.top.truncate(open.prompt_top);
             open.prompt_logprobs.push(logprobs);
+            sequence.stream.witnesses.iter_mut().for_each(|all| all.extend(score.witness()));
             if score.is_corrupted() {
                 sequence.stream.note_corruption(score.nan_count());
             }
@@ -198,12 +218,9 @@ impl<M: Model> Engine<M> {
         let Some(delta) = sequence.and_then(|sequence| sequence.stream.delta(id.request, id.index)) else {
             return;
         };
-        let finish = delta.finish;
-        self.events.push(Event::Delta(delta));
-        if let Some(finish) = finish
-            && let Some(sequence) = self.scheduler.remove(id, self.runner.sampler_mut())
-        {
-            self.finish(id, sequence.stream.into_choice(finish));
+        match delta.finish {
+            Some(finish) => self.conclude(id, delta, finish),
+            None => self.events.push(Event::Delta(delta)),
         }
     }
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::{Choice, Delta, Request, RequestError, RequestId};
 use crate::backend::details::Details;
 use crate::backend::logprobs::Logprobs;
+use crate::backend::witness::Witness;
 use crate::base::limits::MAX_WORD_TOKENS;
 use crate::base::{Error, Result, TokenId};
 use crate::generating::text::beginnings::Beginnings;
@@ -29,6 +30,8 @@ pub(super) struct Stream {
     token_ids: Vec<TokenId>,
     logprobs: Vec<Logprobs>,
     details: Vec<Details>,
+    /// For a sequence that will be audited: those of any scored prompt tokens, and of the output.
+    pub witnesses: Option<Vec<Witness>>,
     /// The text that has been streamed.
     text: String,
     streamed_tokens: usize,
@@ -70,6 +73,7 @@ impl Stream {
             token_ids: Vec::new(),
             logprobs: Vec::new(),
             details: Vec::new(),
+            witnesses: None,
             text: String::new(),
             streamed_tokens: 0,
             nan_count: 0,
@@ -107,6 +111,7 @@ impl Stream {
             self.words.iter_mut().for_each(|word| word.push(token));
             self.token_ids.push(token);
             self.logprobs.extend(outcome.logprobs().get(index).cloned());
+            self.witnesses.iter_mut().for_each(|all| all.extend(outcome.witnesses().get(index)));
             self.details.extend(outcome.details().get(index).cloned());
             if let Some(matched) = stop_tokens.filter(|_| index + 1 == tokens.len()) {
                 self.detokenizer.push_stop_token(token, matched);
@@ -146,9 +151,12 @@ impl Stream {
         })
     }
 
-    /// The whole output, after the delta that carried `finish`.
-    pub fn into_choice(self, finish: Finish) -> Choice {
-        let Self { token_ids, text, logprobs, details, nan_count, corrupted, .. } = self;
-        Choice { token_ids, text, logprobs, details, finish, nan_count, corrupted }
+    /// The whole output and any witnesses, after the delta that carried `finish`.
+    pub fn into_choice(self, finish: Finish) -> (Choice, Vec<Witness>) {
+        let Self { token_ids, text, logprobs, details, nan_count, corrupted, witnesses, .. } = self;
+        (
+            Choice { token_ids, text, logprobs, details, finish, nan_count, corrupted },
+            witnesses.unwrap_or_default(),
+        )
     }
 }

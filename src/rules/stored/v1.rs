@@ -219,7 +219,8 @@ ends! {
     Finish::Repetition {}, Finish::Length {},
     Fault::NanLogits { count }, Fault::InfLogits {}, Fault::NoCandidates {},
     Fault::DegenerateRun { token_id, run_length }, Fault::Device {};
-    newer: end::End::Fault(end::Fault::Internal | end::Fault::BadEdit | end::Fault::TooManyKept { .. })
+    newer: end::End::Fault(end::Fault::Internal | end::Fault::BadEdit | end::Fault::TooManyKept { .. }
+        | end::Fault::FlatLogits | end::Fault::DeadLogits | end::Fault::StaleLogits | end::Fault::AuditMismatch { .. })
 }
 
 /// A stop word is written in this form wherever it stands.

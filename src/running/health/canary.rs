@@ -1,5 +1,6 @@
 //! The canary: a known-answer test for the model and its device.
 
+use crate::backend::logprobs::Logprobs;
 use crate::base::{Error, Result, TokenId, check_range};
 use crate::sampling::sampler::Score;
 
@@ -57,9 +58,8 @@ impl Canary {
             return CanaryResult::Inconclusive;
         }
         for (index, (score, &recorded)) in scores.iter().zip(&self.logprobs).enumerate() {
-            let finding = match score.logprobs().map(crate::backend::logprobs::Logprobs::logprob) {
+            let finding = match score.corruption().map_or(score.logprobs(), Err).map(Logprobs::logprob) {
                 Err(fault) => fault.to_string(),
-                Ok(_) if score.is_corrupted() => super::CORRUPT_ROW.to_owned(),
                 Ok(logprob) if (logprob - recorded).abs() <= self.tolerance => continue,
                 Ok(logprob) => format!("the logprob is {logprob}, and was {recorded}"),
             };

@@ -31,8 +31,6 @@ use std::time::Duration;
 pub use canary::{Canary, CanaryResult};
 pub use monitor::HealthMonitor;
 
-pub(crate) const CORRUPT_ROW: &str = "the model produced NaN or +inf logits";
-
 /// Whether a model and its device can be trusted.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -61,11 +59,17 @@ pub struct HealthConfig {
     canary_period: Duration,
     canary_gap: Duration,
     tolerance: f32,
+    audit_tolerance: f32,
 }
 
 impl Default for HealthConfig {
     fn default() -> Self {
-        Self { canary_period: Duration::from_secs(10), canary_gap: Duration::from_secs(1), tolerance: 0.125 }
+        Self {
+            canary_period: Duration::from_secs(10),
+            canary_gap: Duration::from_secs(1),
+            tolerance: 0.125,
+            audit_tolerance: 2.0,
+        }
     }
 }
 
@@ -84,5 +88,8 @@ impl HealthConfig {
         /// How far a logprob may stray, unless the model is batch-invariant and so must match
         /// exactly. Default: 0.125.
         tolerance, with_tolerance: f32;
+        /// The same for the [witnesses](crate::Witness::agrees) of audits and of the decoding canary. Those set
+        /// decoding against prefill over many tokens, and so meet more rounding. Default: 2.
+        audit_tolerance, with_audit_tolerance: f32;
     }
 }

@@ -9,14 +9,18 @@ use super::{CanaryResult, Health, HealthConfig};
 use crate::rules::end::{Blame, End, Fault};
 use crate::sampling::sampler::{Outcome, Score};
 
+const SCORING: usize = 0;
+const DECODING: usize = 1;
+
 /// The state of health. Report what happens, and run a canary whenever
 /// [`start_canary`](Self::start_canary) says so.
 #[derive(Clone, Debug)]
 pub struct HealthMonitor {
     config: HealthConfig,
     health: Health,
-    /// Whether each of the last two conclusive canaries failed, the newer first.
-    failures: [bool; 2],
+    /// For the scoring canary and the decoding one: whether each of the last two conclusive runs failed, the newer
+    /// first. They count apart, since a fault may show in only one.
+    failures: [[bool; 2]; 2],
     demand: Demand,
     last_canary: Instant,
     /// The last canary that a fault brought forward.
@@ -37,7 +41,7 @@ impl HealthMonitor {
         let monitor = Self {
             config,
             health: Health::Healthy,
-            failures: [false; 2],
+            failures: [[false; 2]; 2],
             demand: Demand::None,
             last_canary: Instant::now(),
             last_provoked: None,
@@ -61,8 +65,9 @@ impl HealthMonitor {
                 self.demand = self.demand.max(Demand::Fault);
             }
             Some(End::Fault(fault)) => self.report_trouble(fault),
-            _ if outcome.is_corrupted() => self.report_trouble(super::CORRUPT_ROW),
-            Some(End::Finish(_)) | None => {}
+            Some(End::Finish(_)) | None => {
+                outcome.corruption().into_iter().for_each(|it| self.report_trouble(it))
+            }
         }
     }
 
@@ -73,8 +78,8 @@ impl HealthMonitor {
             self.report_trouble(Fault::Device);
         } else if score.logprobs().err() == Some(Fault::Internal) {
             self.report_trouble(Fault::Internal);
-        } else if score.is_corrupted() {
-            self.report_trouble(super::CORRUPT_ROW);
+        } else if let Some(fault) = score.corruption() {
+            self.report_trouble(fault);
         }
     }
 
@@ -132,23 +137,40 @@ impl HealthMonitor {
     /// Notes the result of a canary. After a failure the next ones are due at once, until a second
     /// failure makes the verdict unhealthy, or two passes clear it.
     pub fn report_canary(&mut self, result: &CanaryResult) {
-        if matches!(self.health, Health::Unhealthy(_)) || *result == CanaryResult::Inconclusive {
-            return;
+        if self.take_in(SCORING, result) {
+            self.demand = Demand::Now;
         }
-        let failed_lately = self.failures.contains(&true);
-        self.failures = [*result != CanaryResult::Passed, self.failures[0]];
+    }
+
+    /// The same for the decoding canary, which the runner repeats while the monitor doubts decoding.
+    pub(crate) fn report_decoding_canary(&mut self, result: &CanaryResult) {
+        self.take_in(DECODING, result);
+    }
+
+    pub(crate) fn doubts_decoding(&self) -> bool {
+        self.failures[DECODING].contains(&true)
+    }
+
+    /// Returns whether that `kind` of canary must run again to settle a failure.
+    fn take_in(&mut self, kind: usize, result: &CanaryResult) -> bool {
+        if matches!(self.health, Health::Unhealthy(_)) || *result == CanaryResult::Inconclusive {
+            return false;
+        }
+        let failed_lately = self.failures[kind].contains(&true);
+        self.failures[kind] = [*result != CanaryResult::Passed, self.failures[kind][0]];
         match result {
             CanaryResult::Failed(reason) if failed_lately => self.change(Health::Unhealthy(reason.clone())),
             CanaryResult::Failed(reason) => self.change(Health::Suspect(reason.clone())),
             // A pass says nothing of a fault that came after it started.
-            _ if !self.failures.contains(&true) && self.demand == Demand::None => {
+            _ if !self.failures.as_flattened().contains(&true)
+                && self.demand == Demand::None
+                && (kind == SCORING || failed_lately) =>
+            {
                 self.change(Health::Healthy)
             }
             _ => {}
         }
-        if self.failures.contains(&true) {
-            self.demand = Demand::Now;
-        }
+        self.failures[kind].contains(&true)
     }
 
     /// Starts over as healthy. Call it only after a warm-up and the canary have passed again.

@@ -10,7 +10,6 @@ pub struct Batch {
     token_ids: Vec<TokenId>,
     blocks: Vec<u32>,
     entries: Vec<Entry>,
-    first_sampled_row: Option<usize>,
     warm_up: bool,
     /// For each token that only the device has: its row in the last step, and its index in `token_ids`.
     pub(super) placeholders: Vec<(usize, usize)>,
@@ -25,6 +24,7 @@ struct Entry {
     blocks: Range<usize>,
     start: usize,
     logit_rows: usize,
+    sampled_rows: usize,
 }
 
 /// One sequence of a [`Batch`].
@@ -45,7 +45,6 @@ impl Batch {
         self.token_ids.clear();
         self.blocks.clear();
         self.entries.clear();
-        self.first_sampled_row = None;
         self.placeholders.clear();
         #[cfg(feature = "cuda")]
         self.loan.take();
@@ -64,20 +63,17 @@ impl Batch {
         blocks: &[u32],
         logit_rows: usize,
     ) -> Result<()> {
-        self.push_unsampled(token_ids, start, blocks, logit_rows)?;
-        if logit_rows > 0 {
-            self.note_sampled_row(0);
-        }
-        Ok(())
+        self.push_rows(token_ids, start, blocks, logit_rows, logit_rows)
     }
 
-    /// As [`push`](Self::push), for rows that may only be scored.
-    pub(crate) fn push_unsampled(
+    /// As [`push`](Self::push), where a request samples from only the last `sampled_rows`. The others are scored.
+    pub(crate) fn push_rows(
         &mut self,
         token_ids: &[TokenId],
         start: usize,
         blocks: &[u32],
         logit_rows: usize,
+        sampled_rows: usize,
     ) -> Result<()> {
         if token_ids.len() < logit_rows.max(1) {
             let expected = format!("at least {}", logit_rows.max(1));
@@ -89,6 +85,7 @@ impl Batch {
             blocks: self.blocks.len()..self.blocks.len() + blocks.len(),
             start,
             logit_rows,
+            sampled_rows,
         });
         self.token_ids.extend_from_slice(token_ids);
         self.blocks.extend_from_slice(blocks);
@@ -98,15 +95,6 @@ impl Batch {
     /// Notes that the next token to be pushed stands for the one that the last step gives `row`.
     pub(crate) fn note_placeholder(&mut self, row: usize) {
         self.placeholders.push((row, self.token_ids.len()));
-    }
-
-    pub(crate) fn note_sampled_row(&mut self, row: usize) {
-        self.first_sampled_row.get_or_insert(row);
-    }
-
-    /// The first row that a request samples from, as against one that is only scored.
-    pub(crate) fn first_sampled_row(&self) -> Option<usize> {
-        self.first_sampled_row
     }
 
     pub(crate) fn set_warm_up(&mut self, warm_up: bool) {
@@ -160,5 +148,10 @@ impl<'a> Sequence<'a> {
     /// How many of the last positions need logits.
     pub fn logit_rows(&self) -> usize {
         self.entry.logit_rows
+    }
+
+    /// How many of the last of those a request samples from.
+    pub(crate) fn sampled_rows(&self) -> usize {
+        self.entry.sampled_rows
     }
 }

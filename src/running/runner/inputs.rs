@@ -3,6 +3,7 @@
 //! Each chunk becomes one sequence of the batch. Its rows of logits are first those that score prompt
 //! tokens, then, if it reaches the end of the history, its span: one row, and one more for each draft.
 
+use super::audit::AuditChunk;
 use super::masks::MaskRequest;
 use super::output::RequestOutput;
 use super::processor::{Job, LogitsProcessor, Processed};
@@ -11,7 +12,6 @@ use crate::base::{Error, Result, TokenId, check_ids, check_range};
 use crate::logits::Logits;
 use crate::rules::config::SamplerConfig;
 use crate::rules::state::RequestState;
-use crate::running::health::Canary;
 use crate::running::model::{Batch, KvLayout};
 use crate::sampling::sampler::{GrammarMasks, Sampler, Slot, Step, UnreadToken};
 
@@ -132,18 +132,17 @@ impl StepInputs {
         rows_before: usize,
     ) -> Result<Option<usize>> {
         let first_row = samples.then_some(self.rows.len());
-        if let Some(first_row) = first_row {
-            self.batch.note_sampled_row(first_row);
-            self.rows.extend(std::iter::repeat_n(Some(chunk.slot), 1 + chunk.drafts.len()));
-            self.drafts.extend_from_slice(chunk.drafts);
-        }
+        let sampled = usize::from(samples) + chunk.drafts.len();
+        self.rows.extend(std::iter::repeat_n(Some(chunk.slot), sampled));
+        self.drafts.extend_from_slice(chunk.drafts);
         self.tokens.clear();
         self.tokens.extend(tokens.iter().chain(chunk.drafts));
-        self.batch.push_unsampled(
+        self.batch.push_rows(
             &self.tokens,
             chunk.positions.start,
             chunk.blocks,
             self.rows.len() - rows_before,
+            sampled,
         )?;
         Ok(first_row)
     }
@@ -152,11 +151,40 @@ impl StepInputs {
         self.rows.len()
     }
 
-    /// Adds the canary, after every request.
-    pub fn push_canary(&mut self, canary: &Canary, blocks: &[u32]) -> Result<()> {
-        self.scored.extend((self.rows.len()..).zip(canary.scored().iter().copied()));
-        self.rows.resize(self.rows.len() + canary.scored().len(), None);
-        self.batch.push_unsampled(canary.input(), 0, blocks, canary.scored().len())
+    /// Adds a sequence without a request, whose last rows are scored against the tokens `scored`.
+    pub fn push_scored(
+        &mut self,
+        tokens: &[TokenId],
+        start: usize,
+        blocks: &[u32],
+        scored: &[TokenId],
+    ) -> Result<()> {
+        self.scored.extend((self.rows.len()..).zip(scored.iter().copied()));
+        self.rows.resize(self.rows.len() + scored.len(), None);
+        self.batch.push_rows(tokens, start, blocks, scored.len(), 0)
+    }
+
+    pub fn push_audit(
+        &mut self,
+        chunk: &AuditChunk,
+        blocks: &[u32],
+        config: &SamplerConfig,
+        kv: KvLayout,
+    ) -> Result<()> {
+        let (AuditChunk { audit, positions }, all) = (chunk, chunk.audit.positions());
+        if positions.is_empty() || positions.end > all.end {
+            let expected = format_args!("a non-empty range within the audit's {all:?}");
+            return Err(Error::invalid("positions", format_args!("{positions:?}"), expected));
+        }
+        check_range("the length of an audited sequence", audit.tokens().len(), 0..=config.max_seq_len())?;
+        check_ids(
+            "an audited sequence",
+            &audit.tokens()[positions.start..=positions.end],
+            config.vocab_size(),
+        )?;
+        check_blocks(blocks, positions.end, kv)?;
+        let tokens = audit.tokens();
+        self.push_scored(&tokens[positions.clone()], positions.start, blocks, &tokens[chunk.compared()])
     }
 
     pub fn fill_masks(
@@ -224,6 +252,7 @@ impl StepInputs {
             .with_drafts(&self.drafts)
             .with_masks(GrammarMasks::new(&self.mask_words, self.mask_stride).for_rows(&self.masked_rows))
             .with_scored(&self.scored, self.scored_top)
+            .with_witnesses(true)
             .with_edits(&self.processed.edits);
         if self.processed.rows.is_empty() { step } else { step.with_processed_rows(&self.processed.rows) }
     }

@@ -27,6 +27,8 @@
 //! # Ok::<(), logitguard::BoxError>(())
 //! ```
 
+mod audit;
+mod decoding;
 mod drafter;
 mod inputs;
 mod masks;
@@ -37,12 +39,13 @@ mod watch;
 
 use std::time::Instant;
 
+pub use audit::Audit;
 pub use masks::MaskRequest;
 pub use output::{RequestOutput, RunOutput, RunTicket};
 pub use schedule::{Chunk, Schedule};
 pub(crate) use watch::CANARY_ROWS;
 
-use super::health::{CanaryResult, Health};
+use super::health::{CanaryResult, Health, HealthConfig};
 use super::model::{Batch, KvLayout, Model};
 use super::stats::Stats;
 use crate::backend::Backend;
@@ -53,6 +56,7 @@ use crate::logits::Logits;
 use crate::sampling::sampler::{Outcomes, Sampler};
 use drafter::Drafter;
 use inputs::StepInputs;
+use output::Checks;
 use processor::LogitsProcessor;
 use watch::Watch;
 
@@ -71,6 +75,8 @@ pub struct Runner<M> {
     whole_kv: KvLayout,
     inputs: StepInputs,
     watch: Option<Watch>,
+    /// 0 for a batch-invariant model.
+    audit_tolerance: f32,
     counter_logger: CounterLogger,
     on_incident: Option<IncidentHandler>,
     /// What steps without an output have to report.
@@ -94,10 +100,16 @@ impl<M: Model> Runner<M> {
     /// [`Error::Invalid`] if the sampler's vocabulary or context exceeds the model's;
     /// [`Error::Model`] if the cache cannot be had; otherwise as [`CounterLogger::from_env`].
     pub fn new(model: M, sampler: Sampler, kv: KvLayout) -> Result<Self> {
-        Self::allocating(model, sampler, kv, kv)
+        Self::allocating(model, sampler, kv, kv, HealthConfig::new())
     }
 
-    fn allocating(mut model: M, sampler: Sampler, kv: KvLayout, whole_kv: KvLayout) -> Result<Self> {
+    fn allocating(
+        mut model: M,
+        sampler: Sampler,
+        kv: KvLayout,
+        whole_kv: KvLayout,
+        health: HealthConfig,
+    ) -> Result<Self> {
         let (spec, config) = (model.spec(), sampler.config());
         check_range("the sampler's vocab_size", config.vocab_size(), 1..=spec.vocab_size())?;
         check_range("the sampler's max_seq_len", config.max_seq_len(), 1..=spec.max_seq_len())?;
@@ -112,6 +124,7 @@ impl<M: Model> Runner<M> {
             whole_kv,
             inputs,
             watch: None,
+            audit_tolerance: if spec.is_batch_invariant() { 0.0 } else { health.audit_tolerance() },
             counter_logger,
             on_incident: None,
             unreported,
@@ -149,7 +162,7 @@ impl<M: Model> Runner<M> {
         Ok(())
     }
 
-    /// Calls `handle` with each faulted row, for instance to save it with a `FlightRecorder`.
+    /// Calls `handle` with each faulted row and failed audit, for instance to save it with a `FlightRecorder`.
     ///
     /// # Errors
     /// [`Error::Usage`] unless the sampler [keeps](crate::SamplerConfig::keep_faulted_rows) those rows.
@@ -223,23 +236,40 @@ impl<M: Model> Runner<M> {
             .drafter
             .as_mut()
             .map(|it| it.extend(schedule, &mut self.sampler, self.kv, &mut self.unreported));
-        let schedule = drafted.as_ref().unwrap_or(schedule);
+        let (given, schedule) = (schedule, drafted.as_ref().unwrap_or(schedule));
         let device_tokens = caught(|| self.model.takes_device_tokens()).map_err(Error::Model)?;
         let requests = self.inputs.build(schedule, &mut self.sampler, self.kv, device_tokens)?;
-        let has_room = self.sampler.backend() != Backend::Cuda
-            || self.inputs.rows() + CANARY_ROWS <= self.sampler.config().max_rows();
-        let mut with_canary = false;
+        let checks = self.push_checks(given)?;
+        let with_canary = checks.with_canary;
+        let ticket =
+            self.launch(schedule, requests, processors, fill).map(|ticket| RunTicket { checks, ..ticket });
+        ticket.inspect_err(|error| self.report_failed_step(error, !given.is_empty(), with_canary))
+    }
+
+    /// Adds the audits, and any canary that is due, after every request.
+    fn push_checks(&mut self, schedule: &Schedule) -> Result<Checks> {
+        let mut checks = Checks::default();
+        for (chunk, blocks) in schedule.audits() {
+            self.inputs.push_audit(chunk, blocks, self.sampler.config(), self.kv)?;
+            checks.audits.push(chunk.clone());
+        }
+        if self.inputs.rows() < self.max_rows() {
+            checks.decoding = self.push_decoding_canary(schedule)?;
+        }
+        let has_room = self.inputs.rows() + CANARY_ROWS <= self.max_rows();
         if let Some(Watch { monitor, canary: Some(canary), tables, .. }) = &mut self.watch
             && has_room
             && monitor.start_canary()
         {
-            self.inputs.push_canary(canary, &tables[0])?;
-            with_canary = true;
+            self.inputs.push_scored(canary.input(), 0, &tables[0], canary.scored())?;
+            checks.with_canary = true;
         }
-        let ticket = self
-            .launch(schedule, requests, processors, fill)
-            .map(|ticket| RunTicket { with_canary, ..ticket });
-        ticket.inspect_err(|error| self.report_failed_step(error, !schedule.is_empty(), with_canary))
+        Ok(checks)
+    }
+
+    /// The most rows of logits in a step.
+    pub(crate) fn max_rows(&self) -> usize {
+        if self.sampler.backend() == Backend::Cuda { self.sampler.config().max_rows() } else { usize::MAX }
     }
 
     /// Runs the step whose inputs have been built from `schedule`.
@@ -262,7 +292,13 @@ impl<M: Model> Runner<M> {
         self.inputs.process(schedule, processors, logits, &mut self.sampler, &mut requests)?;
         let (started, processed) = (Instant::now(), self.inputs.processed.logits(logits.rows(), vocab_size)?);
         let ticket = self.sampler.submit_rows(logits, processed, self.inputs.step())?;
-        Ok(RunTicket { ticket, requests, forward_time, sample_time: started.elapsed(), with_canary: false })
+        Ok(RunTicket {
+            ticket,
+            requests,
+            forward_time,
+            sample_time: started.elapsed(),
+            checks: Checks::default(),
+        })
     }
 
     /// Waits for a step, and updates the health with what it shows.
@@ -270,14 +306,15 @@ impl<M: Model> Runner<M> {
     /// # Errors
     /// As [`Sampler::wait`].
     pub fn wait(&mut self, ticket: RunTicket) -> Result<RunOutput> {
-        let RunTicket { ticket, mut requests, forward_time, sample_time, with_canary } = ticket;
+        let RunTicket { ticket, mut requests, forward_time, sample_time, checks } = ticket;
+        let has_work = !requests.is_empty() || !checks.audits.is_empty();
         let started = Instant::now();
         let outcomes: Outcomes = self.sampler.wait(ticket).inspect_err(|error| {
             self.lost_requests += requests.iter().filter(|it| self.sampler.take_lost(it.slot)).count() as u64;
-            self.report_failed_step(error, !requests.is_empty(), with_canary);
+            self.report_failed_step(error, has_work, checks.with_canary);
         })?;
         let mut stats = self.take_unreported();
-        if !requests.is_empty() {
+        if has_work {
             stats.steps = 1;
             stats.forward.record(forward_time);
             stats.sample.record(sample_time + started.elapsed());
@@ -292,12 +329,25 @@ impl<M: Model> Runner<M> {
                 request.earlier_end = repeat.end();
             }
         }
-        if let (true, Some(Watch { monitor, canary: Some(canary), .. })) = (with_canary, &mut self.watch) {
-            let result = canary.judge(&scores.collect::<Vec<_>>());
-            monitor.report_canary(&result);
-            stats.record_canary(&result);
+        let mut audits = Vec::new();
+        for chunk in &checks.audits {
+            audits.push(chunk.judge(&mut scores, self.audit_tolerance));
+            self.note_audit(chunk, audits[audits.len() - 1], &mut stats);
         }
-        Ok(RunOutput { requests, row_stats: stats, lost_requests: std::mem::take(&mut self.lost_requests) })
+        let decoded =
+            checks.decoding.as_ref().map(|(_, chunk)| chunk.judge(&mut scores, self.audit_tolerance));
+        if checks.with_canary {
+            self.note_canary(&Vec::from_iter(scores), !has_work, &mut stats);
+        }
+        if let Some((part, verdict)) = checks.decoding.zip(decoded) {
+            self.note_decoding_canary(part, verdict, &mut stats);
+        }
+        Ok(RunOutput {
+            requests,
+            audits,
+            row_stats: stats,
+            lost_requests: std::mem::take(&mut self.lost_requests),
+        })
     }
 
     /// Passes what a step did to a request on to the statistics, the monitor and the incident handler.
@@ -312,7 +362,11 @@ impl<M: Model> Runner<M> {
         stats.drafts_proposed += if outcome.repeats_end() { 0 } else { request.drafts as u64 };
         stats.drafts_accepted += outcome.rows_judged().saturating_sub(1) as u64;
         monitor.iter_mut().for_each(|monitor| monitor.report_outcome(outcome));
-        if let (Some(handle), Some(incident)) = (&mut self.on_incident, outcome.incident())
+        outcome.incident().into_iter().for_each(|incident| self.hand_over(incident));
+    }
+
+    fn hand_over(&mut self, incident: &Incident) {
+        if let Some(handle) = &mut self.on_incident
             && let Err(error) = caught(|| handle(incident))
         {
             tracing::warn!(target: "logitguard::runner", "the incident handler failed: {error}");
@@ -325,6 +379,7 @@ impl<M: Model> Runner<M> {
         if with_canary {
             self.unreported.record_canary(&CanaryResult::Inconclusive);
         }
+        self.give_up_decoding_canary();
         if matches!(error, Error::Model(_) | Error::Device { .. }) {
             self.report_trouble(error, with_requests);
         }

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::rules::end::End;
+use super::audit::AuditChunk;
+use crate::rules::end::{End, Fault};
 use crate::running::stats::Stats;
 use crate::sampling::sampler::{Outcome, Score, Slot, Ticket};
 
@@ -15,7 +16,16 @@ pub struct RunTicket {
     pub(super) requests: Vec<RequestOutput>,
     pub(super) forward_time: Duration,
     pub(super) sample_time: Duration,
-    pub(super) with_canary: bool,
+    pub(super) checks: Checks,
+}
+
+/// The sequences of a step that belong to no request, in the order of their rows.
+#[derive(Debug, Default)]
+pub(super) struct Checks {
+    pub audits: Vec<AuditChunk>,
+    /// The decoding canary's chunk, after the number of its run.
+    pub decoding: Option<(u32, AuditChunk)>,
+    pub with_canary: bool,
 }
 
 /// The results of one step.
@@ -23,6 +33,7 @@ pub struct RunTicket {
 #[must_use = "the output carries the step's faults"]
 pub struct RunOutput {
     pub(super) requests: Vec<RequestOutput>,
+    pub(super) audits: Vec<Result<(), Fault>>,
     /// The statistics that do not depend on what becomes of the tokens.
     pub(crate) row_stats: Stats,
     /// Requests that failed in earlier steps which gave an error, and so no output.
@@ -33,6 +44,12 @@ impl RunOutput {
     /// One entry for each chunk of the schedule, in its order.
     pub fn requests(&self) -> &[RequestOutput] {
         &self.requests
+    }
+
+    /// One verdict for each chunk of an audit, in the schedule's order: [`Fault::AuditMismatch`], or the fault of a
+    /// corrupt row. Either raises suspicion, and a mismatch is an [incident](super::Runner::on_incident).
+    pub fn audits(&self) -> &[Result<(), Fault>] {
+        &self.audits
     }
 
     /// The statistics of this step. Times are those that this thread spent.
@@ -84,7 +101,7 @@ impl RequestOutput {
         self.outcome.as_ref().map_or(0, Outcome::nan_count)
     }
 
-    /// Whether those rows held NaN or +inf.
+    /// Whether those rows held NaN or +inf, or failed a row check.
     pub fn is_corrupted(&self) -> bool {
         self.outcome.as_ref().is_some_and(Outcome::is_corrupted)
     }

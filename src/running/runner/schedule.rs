@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::audit::{Audit, AuditChunk};
 use crate::base::TokenId;
 use crate::sampling::sampler::Slot;
 
@@ -65,6 +66,10 @@ pub struct Schedule {
     entries: Vec<Entry>,
     blocks: Vec<u32>,
     drafts: Vec<TokenId>,
+    /// Each with the place of its table in `blocks`.
+    audits: Vec<(AuditChunk, Range<usize>)>,
+    /// The decoding canary's part of `blocks`, and the most tokens that it may add.
+    lent: (Range<usize>, usize),
 }
 
 #[derive(Clone, Debug)]
@@ -86,17 +91,37 @@ impl Schedule {
 
     /// Adds a chunk. It is checked when the schedule is submitted.
     pub fn push(&mut self, chunk: Chunk<'_>) {
+        let blocks = self.keep_table(chunk.blocks);
         self.entries.push(Entry {
             slot: chunk.slot,
             positions: chunk.positions,
-            blocks: self.blocks.len()..self.blocks.len() + chunk.blocks.len(),
+            blocks,
             drafts: self.drafts.len()..self.drafts.len() + chunk.drafts.len(),
             drafted: chunk.drafted,
             masked: chunk.masked,
             prompt_logprobs: chunk.prompt_logprobs,
         });
-        self.blocks.extend_from_slice(chunk.blocks);
         self.drafts.extend_from_slice(chunk.drafts);
+    }
+
+    /// Adds some `positions` of an audit, after those that earlier steps have run in the same `blocks`. The blocks must
+    /// be its own, and should be others than the sequence had. [`RunOutput::audits`](super::RunOutput::audits) has the
+    /// verdict.
+    pub fn push_audit(&mut self, audit: &Audit, positions: Range<usize>, blocks: &[u32]) {
+        let table = self.keep_table(blocks);
+        self.audits.push((AuditChunk { audit: audit.clone(), positions }, table));
+    }
+
+    /// Lends `blocks` to the [decoding canary](super::Runner::record_decoding_canary), which may add up to `max_tokens`
+    /// tokens to this step. If they are too few, or not those of the step before, it ends as inconclusive: so you can
+    /// take them back at any time.
+    pub fn lend_to_canary(&mut self, blocks: &[u32], max_tokens: usize) {
+        self.lent = (self.keep_table(blocks), max_tokens);
+    }
+
+    fn keep_table(&mut self, blocks: &[u32]) -> Range<usize> {
+        self.blocks.extend_from_slice(blocks);
+        self.blocks.len() - blocks.len()..self.blocks.len()
     }
 
     /// Empties the schedule and keeps its memory.
@@ -104,11 +129,21 @@ impl Schedule {
         self.entries.clear();
         self.blocks.clear();
         self.drafts.clear();
+        self.audits.clear();
+        self.lent = Default::default();
     }
 
-    /// Whether there is no chunk.
+    /// Whether there is no chunk, of a request or of an audit.
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+        self.entries.is_empty() && self.audits.is_empty()
+    }
+
+    pub(super) fn audits(&self) -> impl Iterator<Item = (&AuditChunk, &[u32])> {
+        self.audits.iter().map(|(chunk, table)| (chunk, &self.blocks[table.clone()]))
+    }
+
+    pub(super) fn lent_to_canary(&self) -> (&[u32], usize) {
+        (&self.blocks[self.lent.0.clone()], self.lent.1)
     }
 
     pub(super) fn chunks(&self) -> impl Iterator<Item = Chunk<'_>> {

@@ -5,15 +5,18 @@
 
 use std::ops::Range;
 
+use super::decoding::DecodingCanary;
 use super::{Chunk, Runner, Schedule};
 use crate::backend::logprobs::Logprobs;
 use crate::base::arith::philox::random_word;
 use crate::base::limits::MAX_SEQ_LEN;
 use crate::base::{BoxError, Error, Result, TokenId, check_range};
+use crate::rules::end::Fault;
 use crate::rules::params::SamplingParams;
-use crate::running::health::{CORRUPT_ROW, Canary, CanaryResult, Health, HealthConfig, HealthMonitor};
+use crate::running::health::{Canary, CanaryResult, Health, HealthConfig, HealthMonitor};
 use crate::running::model::{KvLayout, Model};
-use crate::sampling::sampler::{Sampler, Slot};
+use crate::running::stats::Stats;
+use crate::sampling::sampler::{Sampler, Score, Slot};
 
 /// The prompts of warm-up, of lengths that straddle common block sizes. The first is the canary's.
 const PROMPT_LENGTHS: [usize; 4] = [9, 1, 19, 34];
@@ -24,6 +27,7 @@ pub(super) struct Watch {
     pub monitor: HealthMonitor,
     /// Recorded by the first warm-up, and never again: a later one could record a fault as the truth.
     pub canary: Option<Canary>,
+    pub decoding: Option<DecodingCanary>,
     /// A block table for each prompt. The canary uses the first.
     pub tables: Vec<Vec<u32>>,
     tolerance: f32,
@@ -50,14 +54,21 @@ impl<M: Model> Runner<M> {
     /// traffic; [`Error::Invalid`] for a context of one token, or a bad tolerance.
     pub fn watched(model: M, sampler: Sampler, kv: KvLayout, health: HealthConfig) -> Result<Self> {
         check_range("tolerance", health.tolerance(), 0.0..=f32::MAX)?;
+        check_range("audit_tolerance", health.audit_tolerance(), 0.0..=f32::MAX)?;
         check_range("max_seq_len", sampler.config().max_seq_len(), 2..=MAX_SEQ_LEN)?;
         let sizes = PROMPT_LENGTHS.map(|length| (length + CANARY_ROWS).div_ceil(kv.block_size()));
         let whole = KvLayout::new(kv.blocks() + sizes.iter().sum::<usize>(), kv.block_size())?;
         let mut reserved = kv.blocks() as u32..whole.blocks() as u32;
         let tables = sizes.iter().map(|&size| reserved.by_ref().take(size).collect()).collect();
         let tolerance = if model.spec().is_batch_invariant() { 0.0 } else { health.tolerance() };
-        let mut runner = Self::allocating(model, sampler, kv, whole)?;
-        runner.watch = Some(Watch { monitor: HealthMonitor::new(health), canary: None, tables, tolerance });
+        let mut runner = Self::allocating(model, sampler, kv, whole, health)?;
+        runner.watch = Some(Watch {
+            monitor: HealthMonitor::new(health),
+            canary: None,
+            decoding: None,
+            tables,
+            tolerance,
+        });
         runner.reset_health()?;
         Ok(runner)
     }
@@ -74,7 +85,21 @@ impl<M: Model> Runner<M> {
 
     /// Adds a canary to the next step, whether or not one is due.
     pub fn demand_canary(&mut self) {
-        self.watch.iter_mut().for_each(|watch| watch.monitor.demand_canary());
+        let Some(watch) = &mut self.watch else { return };
+        watch.monitor.demand_canary();
+        watch.decoding.iter_mut().for_each(|it| it.thorough = true);
+    }
+
+    /// Takes in the canary's scores. If it has passed, a decoding canary follows.
+    pub(super) fn note_canary(&mut self, scores: &[Score], is_idle: bool, stats: &mut Stats) {
+        let Some(Watch { monitor, canary: Some(canary), decoding, .. }) = &mut self.watch else { return };
+        let (result, was_suspect) = (canary.judge(scores), *monitor.health() != Health::Healthy);
+        monitor.report_canary(&result);
+        stats.record_canary(&result);
+        if let (CanaryResult::Passed, Some(decoding)) = (result, decoding) {
+            decoding.thorough |= was_suspect;
+            decoding.call(is_idle);
+        }
     }
 
     /// Warms up again, scores the original canary, and if both pass becomes healthy. It needs a free
@@ -99,6 +124,11 @@ impl<M: Model> Runner<M> {
         }
         if result.is_ok() {
             watch.monitor.reset();
+            // Warm-up decodes only the first few positions, so a long canary follows it.
+            if let Some(decoding) = &mut watch.decoding {
+                decoding.give_up(&mut Stats::default());
+                decoding.call(true);
+            }
         }
         (self.watch, (self.unreported, self.lost_requests)) = (Some(watch), unreported);
         result
@@ -147,12 +177,9 @@ impl<M: Model> Runner<M> {
                 trials.iter_mut().filter(|trial| !trial.next.is_empty()).zip(output.requests())
             {
                 if let Some(outcome) = output.outcome() {
-                    let tokens = outcome.tokens().map_err(|fault| format!("{}: {fault}", fault.code()))?;
+                    let tokens = outcome.corruption().map_or(outcome.tokens(), Err).map_err(explain)?;
                     let logprobs = outcome.logprobs().iter().map(Logprobs::logprob);
                     trial.output.extend(tokens.iter().copied().zip(logprobs));
-                }
-                if output.is_corrupted() {
-                    return Err(CORRUPT_ROW.into());
                 }
                 let end = if output.end().is_some() {
                     trial.next.end
@@ -169,18 +196,39 @@ impl<M: Model> Runner<M> {
         {
             return Err(format!("the model produced nothing but token {}", output[0].0).into());
         }
-        let canary = match watch.canary.take() {
-            Some(original) => original,
-            None => Canary::new(prompt, output, watch.tolerance)?,
-        };
-        let canary = watch.canary.insert(canary);
-        let requests = self.inputs.build(&Schedule::new(), &mut self.sampler, self.whole_kv, false)?;
-        self.inputs.push_canary(canary, &watch.tables[0])?;
-        let ticket = self.launch(&Schedule::new(), requests, &[], |_| ())?;
-        match canary.judge(&self.sampler.wait(ticket.ticket)?.scores().collect::<Vec<_>>()) {
-            CanaryResult::Passed => Ok(()),
-            CanaryResult::Failed(reason) => Err(reason.into()),
-            CanaryResult::Inconclusive => Err("the canary could not be scored".into()),
+        // The new one shows that decoding still agrees with prefill, and the original that prefill has not changed.
+        let fresh = Canary::new(prompt, output, watch.tolerance)?;
+        for canary in watch.canary.iter().chain([&fresh]) {
+            match canary.judge(&self.score_alone(canary.input(), 0, &watch.tables[0], canary.scored())?) {
+                CanaryResult::Passed => {}
+                CanaryResult::Failed(reason) => return Err(reason.into()),
+                CanaryResult::Inconclusive => return Err("the canary could not be scored".into()),
+            }
         }
+        watch.canary.get_or_insert(fresh);
+        Ok(())
     }
+
+    /// Runs a step of nothing but `tokens`, from position `start`, and scores its last rows against `scored`.
+    pub(super) fn score_alone(
+        &mut self,
+        tokens: &[TokenId],
+        start: usize,
+        blocks: &[u32],
+        scored: &[TokenId],
+    ) -> Result<Vec<Score>> {
+        let requests = self.inputs.build(&Schedule::new(), &mut self.sampler, self.whole_kv, false)?;
+        self.inputs.push_scored(tokens, start, blocks, scored)?;
+        let ticket = self.launch(&Schedule::new(), requests, &[], |_| ())?;
+        Ok(self.sampler.wait(ticket.ticket)?.scores().collect())
+    }
+}
+
+/// Why a fault fails warm-up.
+pub(super) fn explain(fault: Fault) -> String {
+    let advice = match fault {
+        Fault::DeadLogits => "; if the output layer has rows of zeros there, declare their ids",
+        _ => "",
+    };
+    format!("{}: {fault}{advice}", fault.code())
 }

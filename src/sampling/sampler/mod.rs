@@ -28,7 +28,7 @@ use crate::backend::Backend;
 use crate::base::{Error, Result, TokenId, check_ids, check_range};
 use crate::rules::config::SamplerConfig;
 use crate::rules::params::SamplingParams;
-use crate::rules::request::Request;
+use crate::rules::request::{Fingerprint, Request};
 use crate::rules::state::RequestState;
 use backend::StepBackend;
 use host::HostBackend;
@@ -253,6 +253,7 @@ impl Sampler {
         self.backend.evict(slot)?;
         let request = self.slots.get(slot)?;
         change(request, &self.config)?;
+        request.last_fingerprint = Fingerprint::default();
         Ok(&request.state)
     }
 

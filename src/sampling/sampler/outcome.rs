@@ -9,7 +9,9 @@ use super::slots::Slot;
 use crate::backend::details::Details;
 use crate::backend::incident::Incident;
 use crate::backend::logprobs::Logprobs;
+use crate::backend::row::Verdict;
 use crate::backend::step::SpanResult;
+use crate::backend::witness::Witness;
 use crate::base::{Error, TokenId};
 use crate::rules::end::{End, Fault, Finish};
 
@@ -133,6 +135,11 @@ impl Outcome {
         self.result().details()
     }
 
+    /// One entry for each new token, or none unless the step [has them](super::Step::with_witnesses).
+    pub fn witnesses(&self) -> &[Witness] {
+        &self.result().witnesses
+    }
+
     /// How the request ended, if it has.
     pub fn end(&self) -> Option<End> {
         self.result().end
@@ -156,7 +163,7 @@ impl Outcome {
         self.result().nan_count
     }
 
-    /// Whether any of those rows held NaN or +inf.
+    /// Whether any of those rows held NaN or +inf, or failed a row check.
     pub fn is_corrupted(&self) -> bool {
         self.result().corrupted
     }
@@ -186,14 +193,19 @@ impl Outcome {
         self.result().first_corruption
     }
 
-    /// Each corrupt row's index among the request's, and its NaN count.
-    pub(crate) fn corrupt_rows(&self) -> &[(usize, usize)] {
+    /// Each corrupt row's index among the request's, and its verdict.
+    pub(crate) fn corrupt_rows(&self) -> &[(usize, Verdict)] {
         &self.result().corrupt_rows
+    }
+
+    /// What the first of them is as a fault, under either policy.
+    pub(crate) fn corruption(&self) -> Option<Fault> {
+        self.corrupt_rows().first()?.1.fault()
     }
 
     /// The NaN count of the row that gave the new token at `index`, if that row was corrupt.
     pub(crate) fn corruption_at(&self, index: usize) -> Option<usize> {
-        self.result().corrupt_rows.iter().find(|&&(row, _)| row == index).map(|&(_, nan_count)| nan_count)
+        self.result().corrupt_rows.iter().find(|&&(row, _)| row == index).map(|(_, it)| it.nan_count)
     }
 }
 

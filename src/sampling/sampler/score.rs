@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::results::SharedResults;
 use crate::backend::logprobs::Logprobs;
 use crate::backend::step::SpanResult;
+use crate::backend::witness::Witness;
 use crate::base::Result;
 use crate::rules::end::{End, Fault};
 
@@ -32,14 +33,25 @@ impl Score {
         }
     }
 
+    /// The row's witness for the given token, if the step [has them](super::Step::with_witnesses) and the row is no
+    /// fault.
+    pub fn witness(&self) -> Option<Witness> {
+        self.result().witnesses.first().copied()
+    }
+
     /// NaN logits in the row.
     pub fn nan_count(&self) -> usize {
         self.result().nan_count
     }
 
-    /// Whether the row held NaN or +inf.
+    /// Whether the row held NaN or +inf, or failed a row check.
     pub fn is_corrupted(&self) -> bool {
         self.result().corrupted
+    }
+
+    /// What a corrupt row is as a fault, under either policy.
+    pub(crate) fn corruption(&self) -> Option<Fault> {
+        self.result().corrupt_rows.first()?.1.fault()
     }
 
     /// Whether the device's result was missing or refuted.

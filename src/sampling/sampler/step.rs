@@ -34,6 +34,7 @@ pub struct Step<'a> {
     pub(super) edits: Edits<'a>,
     redraws: &'a [u32],
     processed_rows: Option<&'a [usize]>,
+    witnesses: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -108,6 +109,7 @@ impl<'a> Step<'a> {
             edits: Edits::Host(&[]),
             redraws: &[],
             processed_rows: None,
+            witnesses: false,
         }
     }
 
@@ -164,6 +166,14 @@ impl<'a> Step<'a> {
     #[must_use]
     pub fn with_processed_rows(mut self, rows: &'a [usize]) -> Self {
         self.processed_rows = Some(rows);
+        self
+    }
+
+    /// Asks for a [`Witness`](crate::Witness) of each row that gives a token or is scored. With row checks on, every
+    /// step has them. Default: no.
+    #[must_use]
+    pub fn with_witnesses(mut self, witnesses: bool) -> Self {
+        self.witnesses = witnesses;
         self
     }
 
@@ -239,6 +249,7 @@ impl<'a> Step<'a> {
             Owners::Dense(slots) => slots.len(),
             Owners::Sparse(slots) => slots.len(),
         };
+        step.wants_witnesses = self.witnesses;
         step.spans.clear();
         current.slots.clear();
         let mut drafts = 0;

@@ -28,6 +28,7 @@ pub(super) struct Sampling {
     pub length_field: &'static str,
     include_stop_str_in_output: bool,
     skip_special_tokens: bool,
+    verify: bool,
 }
 
 impl Sampling {
@@ -90,6 +91,7 @@ impl Sampling {
             length_field,
             include_stop_str_in_output: fields.take("include_stop_str_in_output")?.unwrap_or(false),
             skip_special_tokens: fields.take("skip_special_tokens")?.unwrap_or(true),
+            verify: fields.take("verify")?.unwrap_or(false),
         })
     }
 
@@ -113,6 +115,7 @@ impl Sampling {
             .with_n(self.n)
             .with_include_stop_str_in_output(self.include_stop_str_in_output)
             .with_skip_special_tokens(self.skip_special_tokens)
+            .with_verify(self.verify)
     }
 }
 

@@ -86,7 +86,7 @@ fn stream(args: &Args, prompt: &str, params: Object) -> Exit {
     let (engine, mut stdout) = (&mut loaded.engine, std::io::stdout());
     let (handle, started) = (engine.submit(request)?, Instant::now());
     let mut line_is_open = false;
-    while engine.has_work() {
+    while engine.open_requests() > 0 {
         for event in engine.step() {
             if let Event::Delta(delta) = event {
                 line_is_open |= !delta.text.is_empty();
@@ -113,10 +113,23 @@ fn stream(args: &Args, prompt: &str, params: Object) -> Exit {
     Ok(status)
 }
 
-/// After any failure or corruption, runs the engine's health check and reports its verdict.
+/// Finishes any background audits. After any failure or corruption, runs the engine's health check and reports its
+/// verdict.
 fn settle_health(engine: &mut Engine<impl Model>) -> Status {
+    while engine.open_audits() > 0 {
+        engine.step();
+    }
     let stats = engine.stats();
-    if *engine.health() == Health::Healthy && stats.failed_requests + stats.corrupted_requests == 0 {
+    if stats.audits_failed > 0 {
+        note(format_args!(
+            "audits failed: {} of {}",
+            stats.audits_failed,
+            stats.audits_failed + stats.audits_passed
+        ));
+    }
+    if *engine.health() == Health::Healthy
+        && stats.failed_requests + stats.corrupted_requests + stats.audits_failed == 0
+    {
         return Status::AllWell;
     }
     engine.check_health();

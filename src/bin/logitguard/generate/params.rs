@@ -19,13 +19,21 @@ struct Options {
     echo: Option<bool>,
     include_stop_str_in_output: Option<bool>,
     skip_special_tokens: Option<bool>,
+    verify: Option<bool>,
     #[serde(flatten)]
     sampling: Object,
 }
 
 impl Options {
-    const KEYS: [&str; 6] =
-        ["stop", "n", "prompt_logprobs", "echo", "include_stop_str_in_output", "skip_special_tokens"];
+    const KEYS: [&str; 7] = [
+        "stop",
+        "n",
+        "prompt_logprobs",
+        "echo",
+        "include_stop_str_in_output",
+        "skip_special_tokens",
+        "verify",
+    ];
 }
 
 #[derive(Deserialize)]
@@ -63,5 +71,6 @@ impl Params {
             .with_echo(options.echo.unwrap_or(false))
             .with_include_stop_str_in_output(options.include_stop_str_in_output.unwrap_or(false))
             .with_skip_special_tokens(options.skip_special_tokens.unwrap_or(true))
+            .with_verify(options.verify.unwrap_or(false))
     }
 }

@@ -3,7 +3,16 @@
 use serde_json::Value;
 
 /// The codes with which a guarded server fails a generation.
-const CORRUPTION_CODES: [&str; 4] = ["nan_logits", "inf_logits", "degenerate_run", "device_fault"];
+const CORRUPTION_CODES: [&str; 8] = [
+    "nan_logits",
+    "inf_logits",
+    "flat_logits",
+    "dead_logits",
+    "stale_logits",
+    "audit_mismatch",
+    "degenerate_run",
+    "device_fault",
+];
 /// The most characters of a server's text that are shown or reported.
 const EXCERPT_CHARS: usize = 400;
 

@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use logitguard::limits::MAX_VOCAB_SIZE;
 use logitguard::models::read_safetensors_header;
 use logitguard::{
-    DegenerateTokens, Dtype, RequestState, Sampler, SamplerConfig, SamplingParams, ThinkingMarkers, TokenId,
+    BoxError, DegenerateTokens, Dtype, GrammarMasks, Logits, RequestState, Sampler, SamplerConfig,
+    SamplingParams, Slot, Step, ThinkingMarkers, TokenId,
 };
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
@@ -22,6 +23,8 @@ use crate::setup::{OnNan, SamplerArgs};
 struct CaseLine {
     logits: Value,
     raw_logits: Option<Value>,
+    previous_logits: Option<Value>,
+    row_checks: Option<RowChecks>,
     edits: Option<Vec<(TokenId, Value)>>,
     redraws: Option<u32>,
     vocab_size: Option<usize>,
@@ -52,6 +55,13 @@ struct Thinking {
     forced_end: Option<Vec<TokenId>>,
 }
 
+#[derive(Clone, Deserialize, PartialEq, Eq, Hash)]
+#[serde(deny_unknown_fields, expecting = "an object, with zero_token_ids if there are any")]
+struct RowChecks {
+    #[serde(default)]
+    zero_token_ids: Vec<TokenId>,
+}
+
 #[derive(Deserialize)]
 struct StoredRow {
     file: PathBuf,
@@ -71,6 +81,7 @@ pub struct Shape {
     degenerate: Option<Degenerate>,
     on_nan: Option<OnNan>,
     thinking: Option<Thinking>,
+    row_checks: Option<RowChecks>,
 }
 
 impl Shape {
@@ -87,6 +98,9 @@ impl Shape {
             let markers = ThinkingMarkers::new(start, end.clone()).with_forced_end(forced_end.unwrap_or(end));
             config = config.with_thinking_markers(markers);
         }
+        if let Some(RowChecks { zero_token_ids }) = self.row_checks.clone() {
+            config = config.with_row_checks(true).with_zero_token_ids(zero_token_ids);
+        }
         let nan_policy = self.on_nan.map_or(config.nan_policy(), Into::into);
         Sampler::new(args.backend(), config.with_nan_policy(nan_policy))
     }
@@ -99,7 +113,33 @@ pub struct Case {
     pub raw_row: Vec<u8>,
     pub edits: Vec<(TokenId, f32)>,
     pub redraws: u32,
-    pub state: RequestState,
+    state: RequestState,
+    /// The raw row that gave the last token of the output.
+    previous_row: Option<(Dtype, Vec<u8>)>,
+}
+
+impl Case {
+    /// A slot for its request. With a previous row, the request first draws its last token from that again, so that
+    /// the sampler has seen both rows.
+    pub fn admit(&self, sampler: &mut Sampler) -> Result<Slot, BoxError> {
+        let Some((dtype, row)) = &self.previous_row else { return Ok(sampler.resume(&self.state)?) };
+        let (&last, earlier) =
+            self.state.output().split_last().ok_or("previous_logits needs output_token_ids")?;
+        let vocab_size = sampler.config().vocab_size();
+        let only_last =
+            (0..vocab_size.div_ceil(32) as u32).map(|word| u32::from(word == last / 32) << (last % 32));
+        let (mask, logits) =
+            (Vec::from_iter(only_last), Logits::from_bytes(row, *dtype, 1, row.len() / dtype.size())?);
+        let slots = [sampler.resume(&self.state.clone().with_output(earlier))?];
+        let ticket =
+            sampler.submit(logits, Step::new(&slots).with_masks(GrammarMasks::new(&mask, mask.len())));
+        let mut outcomes = ticket.and_then(|ticket| sampler.wait(ticket)).into_iter().flatten();
+        if outcomes.any(|outcome| outcome.tokens() == Ok(&[last]) && outcome.end().is_none()) {
+            return Ok(slots[0]);
+        }
+        sampler.discard(slots[0])?;
+        Err(format!("previous_logits cannot have given the last token of the output, {last}").into())
+    }
 }
 
 pub struct CaseReader {
@@ -119,6 +159,14 @@ impl CaseReader {
             .filter(|version| !version.is_null() && !matches!(version.as_f64(), Some(1.0 | 2.0)))
         {
             return Err(format!("case_version is {version}, and this release reads only 1 and 2"));
+        }
+        if line.get("audit").is_some_and(Value::is_string)
+            && line.get("case_version").is_some_and(|it| it == 2)
+        {
+            return Err(
+                "an audit's incident has no row: give it to `generate --input` to run its request again"
+                    .into(),
+            );
         }
         let line: CaseLine = fields(line)?;
         let (dtype, row) = self.row("logits", line.logits)?;
@@ -141,9 +189,19 @@ impl CaseReader {
                 .with_output(&line.output_token_ids.unwrap_or_default())
                 .with_child_index(line.child_index.unwrap_or(0));
         let (eos_token_ids, degenerate) = (line.eos_token_ids.unwrap_or_default(), line.degenerate);
-        let (on_nan, thinking) = (line.on_nan, line.thinking);
-        let shape =
-            Shape { dtype, width, raw_dtype, vocab_size, eos_token_ids, degenerate, on_nan, thinking };
+        let (on_nan, thinking, row_checks) = (line.on_nan, line.thinking, line.row_checks);
+        let previous_row = line.previous_logits.map(|row| self.row("previous_logits", row)).transpose()?;
+        let shape = Shape {
+            dtype,
+            width,
+            raw_dtype,
+            vocab_size,
+            eos_token_ids,
+            degenerate,
+            on_nan,
+            thinking,
+            row_checks,
+        };
         Ok((
             shape,
             Case {
@@ -153,6 +211,7 @@ impl CaseReader {
                 edits,
                 redraws: line.redraws.unwrap_or(0),
                 state,
+                previous_row,
             },
         ))
     }
@@ -171,11 +230,7 @@ impl CaseReader {
     }
 
     /// Reads one row and the header, not the whole file.
-    fn stored_row(
-        &mut self,
-        path: &Path,
-        place: &StoredRow,
-    ) -> Result<(Dtype, Vec<u8>), logitguard::BoxError> {
+    fn stored_row(&mut self, path: &Path, place: &StoredRow) -> Result<(Dtype, Vec<u8>), BoxError> {
         let mut file = File::open(path)?;
         let damaged = |cause| format!("not a whole safetensors file: {cause}");
         let (data_start, header) = match self.headers.entry(path.to_owned()) {

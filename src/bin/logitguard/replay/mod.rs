@@ -47,7 +47,10 @@ struct OutputLine {
 
 pub fn run(args: &Args) -> Exit {
     // A bad flag is bad usage, not a fault of each case.
-    Sampler::new(args.sampler.backend(), args.sampler.configure(SamplerConfig::new(1)))?;
+    Sampler::new(
+        args.sampler.backend(),
+        args.sampler.configure(SamplerConfig::new(1)).with_zero_token_ids([]),
+    )?;
     let (lines, mut reader) = (Lines::read(&args.file)?, CaseReader::new(&args.file));
     let (mut lines, mut status) = (lines.objects().peekable(), Status::AllWell);
     let mut misplaced = Misplaced::new(SamplingParams::keys().map(|(name, _)| name));
@@ -96,7 +99,7 @@ fn sample(
         let (stride, mut words, mut masked) = (shape.width.div_ceil(32), Vec::new(), Vec::new());
         let (mut raw_rows, mut edits, mut redraws) = (Vec::new(), Vec::new(), Vec::new());
         for (index, case) in batch {
-            match sampler.resume(&case.state) {
+            match case.admit(&mut sampler) {
                 Ok(slot) => {
                     if let Some(mask) = &case.grammar_mask {
                         words.extend(mask.iter().copied().chain(std::iter::repeat(0)).take(stride));

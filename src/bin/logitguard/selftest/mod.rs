@@ -38,7 +38,7 @@ const CHECKS: &[Check] = &[
     ("kinds of row", sampling::kinds_of_row),
     ("vocabulary sizes", sampling::vocabulary_sizes),
     ("parameters", sampling::parameters),
-    ("NaN and infinity", sampling::corrupt_rows),
+    ("NaN, infinity and the row checks", sampling::corrupt_rows),
     ("grammar masks", sampling::masks),
     ("drafts", sampling::drafts),
     ("stop rules and degenerate runs", stops::rules),

@@ -139,7 +139,30 @@ pub fn corrupt_rows(subject: &Subject) -> Checked {
             rows += scenario.check(subject)?;
         }
     }
-    Ok(rows)
+    Ok(rows + row_checks(subject)?)
+}
+
+/// Every other request meets its first row again. A quarter meet a run of zeros, about as long as a dead row's.
+fn row_checks(subject: &Subject) -> Checked {
+    let (width, batch) = subject.size((1001, 8), (50_257, 2 * VARIANTS));
+    let (rng, mut checked) = (&mut Rng(3), 0);
+    for (dtype, policy) in DTYPES.into_iter().zip([NanPolicy::Fail, NanPolicy::Observe, NanPolicy::Fail]) {
+        let mut scenario = Shape { width, dtype, batch, steps: 0 }.scenario(&[], 0);
+        scenario.config =
+            scenario.config.with_row_checks(true).with_nan_policy(policy).with_zero_token_ids(0..9);
+        let mut rows = Vec::from_iter((0..batch).map(|_| Kind::Realistic.row(width, rng)));
+        scenario.steps.push(Inputs::new(Matrix::new(&rows, dtype, 1)));
+        for (index, row) in rows.iter_mut().enumerate().step_by(2) {
+            *row = if index % 8 == 0 { Kind::Constant } else { Kind::Realistic }.row(width, rng);
+            if index % 4 == 2 {
+                row[rng.below(2) * rng.below(width / 2)..][..width / 16 + index / 4 % 2 + rng.below(2)]
+                    .fill(0.0);
+            }
+        }
+        scenario.steps.push(Inputs::new(Matrix::new(&rows, dtype, 1)));
+        checked += scenario.check(subject)?;
+    }
+    Ok(checked)
 }
 
 pub fn masks(subject: &Subject) -> Checked {

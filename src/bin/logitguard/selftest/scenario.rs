@@ -119,6 +119,7 @@ impl Scenario {
                 same(expected.end(), actual.end(), || place("the end"))?;
                 same(expected.tokens_despite_fault(), actual.tokens_despite_fault(), || place("the tokens"))?;
                 same(expected.logprobs(), actual.logprobs(), || place("the logprobs"))?;
+                same(expected.witnesses(), actual.witnesses(), || place("the witnesses"))?;
                 let verdict = |it: &Outcome| (it.rows_judged(), it.nan_count(), it.is_corrupted());
                 same(verdict(expected), verdict(actual), || place("the rows, NaN count and corruption"))?;
             }
