@@ -81,8 +81,7 @@ DEVICE void commit(Partials& partials, const SampleJob& job, const Request& requ
     logitguard_witness witness = {};
     if (probes != LOGITGUARD_NO_PROBES) {
       const bool checks = probes == LOGITGUARD_ROW_CHECKS && job.args.matrix.width >= kProbes;
-      witness = probe_row(job.row<kDtype>(first_row + judged - 1), row.token, checks,
-                          reinterpret_cast<const uint32_t*>(step.zero_ids));
+      witness = probe_row(job.row<kDtype>(first_row + judged - 1), row.token, checks, job.args.zero_ids);
       if (checks && witness.flaw == LOGITGUARD_SOUND && is_stale(witness, fingerprint, history, length))
         witness.flaw = LOGITGUARD_STALE;
       if (threadIdx.x == 0)

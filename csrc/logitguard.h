@@ -306,9 +306,6 @@ typedef struct {
   // Room for LOGITGUARD_INCIDENTS faulted rows, or 0. Each is its logitguard_row_extras, its mask's index,
   // the raw and the processed row as f32, and its mask's words.
   uint64_t incidents;
-  // The bit set of the ids that are declared to be zero, or 0.
-  uint64_t zero_ids;
-  uint32_t probes, unused;
   uint32_t mask_stride;
   // The kernels do nothing unless the logits have this many.
   uint32_t rows;
@@ -319,7 +316,8 @@ typedef struct {
   // Faulted rows so far. The kernels count it up from 0.
   uint32_t faulted;
   // Whether a logitguard_row_extras for each row follows the rows.
-  uint32_t has_extras;
+  uint16_t has_extras;
+  uint16_t probes;
 } logitguard_step;
 
 typedef struct {
@@ -381,6 +379,8 @@ typedef struct {
   // For each row: its request's last token after the step, and how many tokens the step gave it.
   uint32_t* last_tokens;
   uint32_t* accepted;
+  // The bit set of the ids that are declared to be zero, or null.
+  const uint32_t* zero_ids;
   uint32_t pass;
 } logitguard_sample_args;
 

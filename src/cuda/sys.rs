@@ -248,15 +248,13 @@ pub struct logitguard_step {
     pub edits: u64,
     pub repeats: u64,
     pub incidents: u64,
-    pub zero_ids: u64,
-    pub probes: u32,
-    pub unused: u32,
     pub mask_stride: u32,
     pub rows: u32,
     pub number: u32,
     pub scored_top: u32,
     pub faulted: u32,
-    pub has_extras: u32,
+    pub has_extras: u16,
+    pub probes: u16,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
@@ -312,6 +310,7 @@ pub struct logitguard_sample_args {
     pub scratch: *mut ::core::ffi::c_void,
     pub last_tokens: *mut u32,
     pub accepted: *mut u32,
+    pub zero_ids: *const u32,
     pub pass: u32,
 }
 #[repr(C)]

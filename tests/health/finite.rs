@@ -290,3 +290,30 @@ fn a_runner_has_no_decoding_canary_unless_it_asks_and_refuses_audits_that_do_not
         assert!(matches!(step(&mut runner, &schedule), Err(Error::Invalid { .. } | Error::Shape { .. })));
     }
 }
+
+#[test]
+fn at_one_token_a_step_an_audit_is_still_a_prefill_and_fails_once() {
+    for overlap in [false, true] {
+        let model = Inject::new(tiny(), "decode-drift@1+".parse().unwrap()).unwrap();
+        let config = config().with_max_batch_tokens(1).with_overlap(overlap).with_health(None);
+        let mut engine = Engine::new(model, config).unwrap();
+        let handle = engine.submit(request(0).with_verify(true)).unwrap();
+        drain(&mut engine);
+        assert_eq!((crate::code(&handle), engine.stats().audits_failed), ("audit_mismatch", 1));
+    }
+}
+
+#[test]
+fn in_any_cache_and_under_any_load_the_engine_comes_to_rest_with_decoding_checked() {
+    let every_step = config().with_health(HealthConfig::new().with_canary_period(Duration::ZERO));
+    for (kv_tokens, budget) in [(32, 512), (48, 1), (48, 3), (64, 512), (4096, 2)] {
+        let config = every_step.clone().with_kv_tokens(kv_tokens).with_max_batch_tokens(budget);
+        let mut engine = Engine::new(Toy::default(), config.with_verify(true)).unwrap();
+        let handles = Vec::from_iter((0..12).map(|seed| engine.submit(request(seed % 4)).unwrap()));
+        assert!(handles.iter().all(|handle| engine.wait(handle).is_ok()));
+        assert!(engine.stats().decoding_canaries_passed + engine.stats().decoding_canaries_inconclusive > 0);
+        engine.check_health();
+        drain(&mut engine);
+        assert!(engine.stats().decoding_canaries_passed > 0 && engine.free_blocks() == kv_tokens / 16);
+    }
+}

@@ -12,7 +12,7 @@ use crate::sabotage::{corrupt, dropping, word};
 use crate::{NEVER, Toy, VOCAB, code, config, drain, engine, request};
 
 /// The words of a result with one row and no pairs of logprobs.
-const RESULT: usize = word::HEAD + word::ROW;
+const RESULT: usize = word::HEAD + word::ROW + word::WITNESS;
 
 fn runner(device: &Device) -> Runner<Toy> {
     let model = Toy::default();

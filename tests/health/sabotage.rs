@@ -20,6 +20,8 @@ pub mod word {
     pub const TOP_COUNT: usize = HEAD + 5;
     /// The size of a row without pairs of logprobs.
     pub const ROW: usize = 6;
+    /// What each row adds at the end, under the runner.
+    pub const WITNESS: usize = 5;
     pub const TOP_ID: usize = HEAD + ROW;
 }
 

@@ -235,12 +235,11 @@ impl CudaSampler {
             },
             scored_top: step.scored_top as u32,
             has_extras: has_extras.into(),
-            zero_ids: if config.zero_token_ids().is_empty() { 0 } else { self.zero_ids.address() },
             probes: match (config.row_checks(), step.wants_witnesses) {
                 (true, _) => sys::LOGITGUARD_ROW_CHECKS,
                 (false, true) => sys::LOGITGUARD_WITNESSES,
                 (false, false) => sys::LOGITGUARD_NO_PROBES,
-            },
+            } as u16,
             ..Default::default()
         }));
         write_rows(bytemuck::cast_slice_mut(rows), step, &buffers.places, &self.residents, &self.scorer);
@@ -322,6 +321,7 @@ impl CudaSampler {
             step: self.step.pointer(0),
             scratch: self.scratch.pointer(0),
             last_tokens: self.tokens.pointer(0),
+            zero_ids: if self.zero_ids.size() == 0 { std::ptr::null() } else { self.zero_ids.pointer(0) },
             accepted: self.tokens.pointer(4 * self.config.max_rows()),
         };
         // SAFETY: `launch` has a bound context and has checked the logits. Every buffer was sized for `max_rows`.

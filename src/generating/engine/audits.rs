@@ -47,7 +47,7 @@ impl Audits {
         owed >= 1.0
     }
 
-    /// Adds chunks of up to `budget` tokens and `rows` rows in all, oldest first. Returns whether every audit has its
+    /// Adds chunks of about `budget` tokens and at most `rows` rows in all, oldest first. Returns whether every audit has its
     /// blocks.
     pub fn plan(
         &mut self,
@@ -56,21 +56,23 @@ impl Audits {
         schedule: &mut Schedule,
         planned: &mut Vec<PlannedAudit>,
     ) -> bool {
+        let mut all_have_blocks = true;
         for (&id, Queued { audit, blocks: table, next, .. }) in &mut self.queue {
-            let last = audit.positions().end;
-            if blocks.reach(table.len()) < last {
-                return false;
-            }
-            let rows_from = audit.first_compared().max(*next);
-            let end = last.min(*next + *budget).min(rows_from.saturating_add(rows));
-            if end > *next {
+            let (last, rows_from) = (audit.positions().end, audit.first_compared().max(*next));
+            // Blocks go to the oldest first, but those who have theirs must go on, or nobody would free any.
+            all_have_blocks &= blocks.reach(table.len()) >= last;
+            // A chunk of one token would be decoded, and so repeat a fault of decoding.
+            let end = *next + (*budget).max(2);
+            let end = if end + 1 >= last { last } else { end }.min(rows_from.saturating_add(rows));
+            if *budget > 0 && end > *next && (all_have_blocks || !table.is_empty()) {
                 blocks.grow(table, last);
                 schedule.push_audit(audit, *next..end, table);
                 planned.push(PlannedAudit { id, is_last: end == last });
-                (*budget, rows, *next) = (*budget - (end - *next), rows - end.saturating_sub(rows_from), end);
+                *budget = budget.saturating_sub(end - *next);
+                (rows, *next) = (rows - end.saturating_sub(rows_from), end);
             }
         }
-        true
+        all_have_blocks
     }
 
     fn remove(&mut self, id: SequenceId, blocks: &mut Blocks) -> Option<Queued> {
@@ -104,7 +106,7 @@ impl<M: Model> Engine<M> {
         self.stats.audits_skipped += u64::from(open.audited.is_some() && !has_room);
         // While the sequence still has its own blocks, so that a bad one is not simply used again.
         if audited.is_some()
-            && scheduler.audits.queue.is_empty()
+            && scheduler.audits.queue.values().next_back().is_none_or(|it| !it.blocks.is_empty())
             && scheduler.blocks.reach(0) >= sequence.len() - 1
         {
             scheduler.blocks.grow(&mut blocks, sequence.len() - 1);

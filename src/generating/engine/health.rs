@@ -35,7 +35,11 @@ impl<M: Model> Engine<M> {
                 break;
             }
         }
-        while self.runner.canary_blocks() > 0 {
+        // Enough for three long runs at one token a step. With a period of 0, a new one may always be due.
+        for _ in 0..2048 {
+            if self.runner.canary_blocks() == 0 {
+                break;
+            }
             events.extend(self.step());
         }
         events

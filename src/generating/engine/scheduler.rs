@@ -150,11 +150,12 @@ impl Scheduler {
                 self.push_chunk(id, end, sampler, &mut step);
             }
         }
-        if !crowded && canary_blocks > 0 && self.lent.is_empty() {
-            let blocks = canary_blocks.min(self.blocks.free());
+        if !crowded && canary_blocks > 0 {
+            let blocks = canary_blocks.min(self.lent.len() + self.blocks.free());
             self.blocks.grow(&mut self.lent, blocks * self.config.block_size());
         }
-        step.schedule.lend_to_canary(&self.lent, step.budget);
+        // With no token at all, a lasting backlog would starve it.
+        step.schedule.lend_to_canary(&self.lent, step.budget.max(1));
         Ok(())
     }
 

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::Runner;
 use crate::backend::incident::Incident;
@@ -47,7 +48,15 @@ use crate::sampling::sampler::Score;
 /// # Ok::<(), logitguard::BoxError>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct Audit(Arc<(RequestState, Vec<Witness>)>);
+pub struct Audit(Arc<Record>);
+
+#[derive(Debug)]
+struct Record {
+    state: RequestState,
+    witnesses: Vec<Witness>,
+    /// Whether a chunk has failed since the first one. Later chunks, which may be under way by then, are no news.
+    has_failed: AtomicBool,
+}
 
 impl Audit {
     /// `witnesses` are those of the last tokens of `state`, in order: of its output, and before those of any prompt
@@ -61,7 +70,7 @@ impl Audit {
             let expected = format_args!("at least 1, and fewer than the {tokens} tokens of the history");
             return Err(Error::shape("witnesses", witnesses.len(), expected));
         }
-        Ok(Self(Arc::new((state, witnesses))))
+        Ok(Self(Arc::new(Record { state, witnesses, has_failed: false.into() })))
     }
 
     /// The positions to run: all but the last token's.
@@ -71,11 +80,11 @@ impl Audit {
 
     /// The first position whose row is compared. Earlier ones need no logits.
     pub fn first_compared(&self) -> usize {
-        self.positions().end - self.0.1.len()
+        self.positions().end - self.0.witnesses.len()
     }
 
     pub(super) fn tokens(&self) -> &[TokenId] {
-        self.0.0.tokens()
+        self.0.state.tokens()
     }
 }
 
@@ -101,7 +110,7 @@ impl AuditChunk {
     pub fn judge(&self, scores: &mut impl Iterator<Item = Score>, tolerance: f32) -> Result<(), Fault> {
         let verdicts = self.compared().zip(scores).map(|(position, score)| {
             score.corruption().map_or(score.logprobs(), Err)?;
-            let kept = &self.audit.0.1[position - 1 - self.audit.first_compared()];
+            let kept = &self.audit.0.witnesses[position - 1 - self.audit.first_compared()];
             let agrees = score.witness().is_some_and(|again| again.agrees(kept, tolerance));
             agrees.then_some(()).ok_or(Fault::AuditMismatch { position })
         });
@@ -113,12 +122,17 @@ impl AuditChunk {
 impl<M: Model> Runner<M> {
     /// Passes the verdict on a chunk on to the statistics, the monitor and the incident handler.
     pub(super) fn note_audit(&mut self, chunk: &AuditChunk, verdict: Result<(), Fault>, stats: &mut Stats) {
+        let has_failed = &chunk.audit.0.has_failed;
+        if chunk.positions.start > 0 && has_failed.load(Ordering::Relaxed) {
+            return;
+        }
+        has_failed.store(verdict.is_err(), Ordering::Relaxed);
         stats.audits_passed += u64::from(verdict.is_ok() && chunk.is_last());
         let Err(fault) = verdict else { return };
         stats.audits_failed += 1;
         self.report_trouble(fault, true);
         if let (Fault::AuditMismatch { position }, Some(_)) = (fault, &self.on_incident) {
-            let mut state = chunk.audit.0.0.clone();
+            let mut state = chunk.audit.0.state.clone();
             state.tokens.truncate(position.max(state.prompt_len));
             state.end = None;
             self.hand_over(&Incident::of_audit(fault, state, self.sampler.config()));

@@ -60,16 +60,16 @@ impl DecodingCanary {
         stats.decoding_canaries_inconclusive += u64::from(self.run.take().is_some());
     }
 
-    /// Its part of the step that `schedule` describes, and the number of its run. A short one stands in for a long one
+    /// Its part of a step that lends it `blocks` and has room for `tokens`, and the number of its run. A short one stands in for a long one
     /// that does not fit, if it `may_shorten`.
     fn next_chunk(
         &mut self,
-        schedule: &Schedule,
+        (blocks, tokens): (&[u32], usize),
         block_size: usize,
         may_shorten: bool,
         stats: &mut Stats,
     ) -> Option<(u32, AuditChunk)> {
-        let ((blocks, tokens), run) = (schedule.lent_to_canary(), self.run.as_mut()?);
+        let run = self.run.as_mut()?;
         let fits = |audit: &Audit| audit.positions().end <= blocks.len() * block_size;
         if run.next == 0 && may_shorten && !fits(&run.audit) {
             run.audit = self.sequences[0].clone();
@@ -146,11 +146,13 @@ impl<M: Model> Runner<M> {
 
     /// Adds the decoding canary to the step that is being built, if it is under way.
     pub(super) fn push_decoding_canary(&mut self, schedule: &Schedule) -> Result<Option<(u32, AuditChunk)>> {
+        let (blocks, tokens) = schedule.lent_to_canary();
+        let lent = (blocks, if self.inputs.rows() < self.max_rows() { tokens } else { 0 });
         let Some(Watch { monitor, decoding: Some(canary), .. }) = &mut self.watch else { return Ok(None) };
         let may_shorten = !monitor.doubts_decoding();
-        let next = canary.next_chunk(schedule, self.kv.block_size(), may_shorten, &mut self.unreported);
+        let next = canary.next_chunk(lent, self.kv.block_size(), may_shorten, &mut self.unreported);
         if let Some((_, chunk)) = &next {
-            self.inputs.push_audit(chunk, schedule.lent_to_canary().0, self.sampler.config(), self.kv)?;
+            self.inputs.push_audit(chunk, blocks, self.sampler.config(), self.kv)?;
         }
         Ok(next)
     }

@@ -253,9 +253,8 @@ impl<M: Model> Runner<M> {
             self.inputs.push_audit(chunk, blocks, self.sampler.config(), self.kv)?;
             checks.audits.push(chunk.clone());
         }
-        if self.inputs.rows() < self.max_rows() {
-            checks.decoding = self.push_decoding_canary(schedule)?;
-        }
+        checks.decoding =
+            self.push_decoding_canary(schedule).inspect_err(|_| self.give_up_decoding_canary())?;
         let has_room = self.inputs.rows() + CANARY_ROWS <= self.max_rows();
         if let Some(Watch { monitor, canary: Some(canary), tables, .. }) = &mut self.watch
             && has_room
