@@ -55,9 +55,11 @@ struct Sampled {
 };
 
 // `plan` is that of any row of the request, and each of its results has `output_words` behind it.
-template <uint32_t kDtype>
+// `witness_of(row, token, checks)` is as probe_row.
+template <class WitnessOf>
 DEVICE void commit(Partials& partials, const SampleJob& job, const Request& request,
-                   const logitguard_step_row& plan, uint32_t first_row, uint32_t output_words) {
+                   const logitguard_step_row& plan, uint32_t first_row, uint32_t output_words,
+                   WitnessOf witness_of) {
   logitguard_step& step = *job.args.step;
   // Scored rows share a request, which stays as it is.
   const bool scoring = plan.scored != kNone;
@@ -81,7 +83,7 @@ DEVICE void commit(Partials& partials, const SampleJob& job, const Request& requ
     logitguard_witness witness = {};
     if (probes != LOGITGUARD_NO_PROBES) {
       const bool checks = probes == LOGITGUARD_ROW_CHECKS && job.args.matrix.width >= kProbes;
-      witness = probe_row(job.row<kDtype>(first_row + judged - 1), row.token, checks, job.args.zero_ids);
+      witness = witness_of(first_row + judged - 1, row.token, checks);
       if (checks && witness.flaw == LOGITGUARD_SOUND && is_stale(witness, fingerprint, history, length))
         witness.flaw = LOGITGUARD_STALE;
       if (threadIdx.x == 0)

@@ -381,8 +381,55 @@ typedef struct {
   uint32_t* accepted;
   // The bit set of the ids that are declared to be zero, or null.
   const uint32_t* zero_ids;
+  // For each row, whether to take it at all; or null for all.
+  const uint32_t* only_rows;
   uint32_t pass;
 } logitguard_sample_args;
+
+// The keys in a rank's head of a row.
+#define LOGITGUARD_SHARD_KEYS 64
+
+// What a sharded step adds to a logitguard_step. A logitguard_route for each row follows it.
+typedef struct {
+  uint64_t digest, plan;
+  // The word of the results that gets the step's number if the ranks disagree. Behind it are four words for
+  // each row: a bit for each rank whose part was corrupt.
+  uint64_t report_at;
+} logitguard_shard_step;
+
+typedef struct {
+  // The row's number among those that are gathered, or LOGITGUARD_NONE.
+  uint32_t gathered;
+  uint32_t description_at;
+} logitguard_route;
+
+// Sizes are in words of 64 bits. Arrays of four have an entry for each exchange.
+typedef struct {
+  // Its matrices are the room for the gathered rows.
+  logitguard_sample_args sample;
+  // This rank's parts.
+  logitguard_matrix own, own_processed;
+  const logitguard_shard_step* step;
+  // The kernel does nothing unless the step has this plan.
+  uint64_t plan;
+  // Each rank's first id, and then the vocabulary.
+  const uint32_t* starts;
+  uint32_t rank, ranks, head_words, gathers_all;
+  // Of one rank's part of a gathered raw row, and of a processed one, or 0 if the launch has none.
+  uint32_t part_words[2];
+  // One rank's message, or 0 if the exchange is left out.
+  uint64_t words[4];
+  // The first word of the first must be 0.
+  uint64_t* sent[4];
+  const uint64_t* received[4];
+  // Scratch memory: for each row logitguard_shard_row_size() bytes, a word for `only_rows`, and its part as
+  // f32.
+  void* rows;
+  uint32_t* gathered_rows;
+  float* adjusted;
+  // The stages to run. Stage n comes before exchange n, and stage 4 after them all.
+  uint32_t first_stage, last_stage;
+} logitguard_shard_args;
 
 typedef struct {
   // The caller's edits, `count` values each.
@@ -430,6 +477,13 @@ int logitguard_find_repeats(const logitguard_repeat_args* args, void* stream);
 // Two launches.
 int logitguard_sample(const logitguard_sample_args* args, const logitguard_workspace* workspace,
                       const logitguard_grid* grid, void* stream);
+
+uint32_t logitguard_shard_row_size(void);
+// Loads the kernel of sharded steps on the current device.
+int logitguard_shard_init(void);
+// One launch.
+int logitguard_shard_stages(const logitguard_shard_args* args, const logitguard_workspace* workspace,
+                            void* stream);
 
 #ifdef __cplusplus
 }

@@ -12,8 +12,6 @@ struct BitSet {
 
   DEVICE uint32_t word(uint32_t index) const { return index < count ? in_device_memory(words)[index] : 0; }
 
-  DEVICE bool has(uint32_t id) const { return word(id / 32) >> id % 32 & 1; }
-
   // The bits of 32 ids from `first`, which may lie just below 0.
   DEVICE uint32_t bits(int32_t first) const {
     const uint32_t index = uint32_t(first >> 5), shift = uint32_t(first) % 32;
@@ -55,7 +53,7 @@ OUT_OF_LINE bool allows_more_than_endings(Partials& partials, const Request& req
 #pragma unroll 1
   for (uint32_t i = threadIdx.x; i < request.endings.count; i += kStepThreads) {
     const uint32_t id = request.items(request.endings)[i];
-    others -= grammar.has(id);
+    others -= grammar.word(id / 32) >> id % 32 & 1;
   }
   return block_count(partials, others) != 0;
 }

@@ -52,6 +52,18 @@ DEVICE Key best_token(Block& block, const Top& top) {
   return found == 0 ? kNoKey : make_key(top.level, found - 1);
 }
 
+// Puts the `few` that take_few has found in order at the head of the list, and returns how many they are. It
+// gives up, with kNotListed, if some are missing.
+template <class Block>
+DEVICE uint32_t rank_few(Block& block, uint32_t few) {
+  const Key own = block.few[threadIdx.x];
+  uint32_t rank = 0;
+  for_few(few <= kFew ? few : 0, [&](uint32_t i) { rank += block.few[i] > own; });
+  if (few <= kFew && threadIdx.x < few) block.list[rank] = own;
+  __syncthreads();
+  return few <= kFew ? few : kNotListed;
+}
+
 // Puts at least the best k values from `floor` up, or all of them, in order at the head of the list, and
 // returns how many it has put there. It gives up, with kNotListed, if too many tie, or the shortlist
 // overflows or falls short.
@@ -68,14 +80,9 @@ DEVICE uint32_t rank_best(Block& block, const Top& top, uint32_t k, uint32_t flo
                [&](Key key) { own_level = max(own_level, key_level(key)); });
     near.low = first_key_at(bisect_threads(key_level(near.low), top.level, k, own_level));
   }
-  const uint32_t few =
-      take_few(block, [&](auto take) { for_listed(block, near.count, near.low, top.last_key(), take); });
-  const Key own = block.few[threadIdx.x];
-  uint32_t rank = 0;
-  for_few(few <= kFew ? few : 0, [&](uint32_t i) { rank += block.few[i] > own; });
-  if (few <= kFew && threadIdx.x < few) block.list[rank] = own;
-  __syncthreads();
-  return few <= kFew ? few : kNotListed;
+  return rank_few(block, take_few(block, [&](auto take) {
+                    for_listed(block, near.count, near.low, top.last_key(), take);
+                  }));
 }
 
 // Applies top_k and top_p to the `ranked` keys at the head of the list, and draws one.

@@ -24,6 +24,8 @@
 // A row with a processed one beside it goes through both kernels twice, so that the two may differ in type.
 // The first pass draws, and leaves the token in the row's state. The second takes it from there.
 //
+// A sampler whose vocabulary is split over ranks has a kernel of its own, in shard_step.cuh.
+//
 // Races: a block has one part of one row, and no block waits for another. Blocks are ordered only by the
 // boundary between launches, and by arrives_last. The scan reads requests and writes none. In sample_draw
 // a block reads a request only if arrives_last will count it, so the block that commits is the only one
@@ -31,6 +33,7 @@
 #include "repeats.cuh"
 #include "sample_draw.cuh"
 #include "sample_scan.cuh"
+#include "shard_step.cuh"
 
 using namespace logitguard;
 
@@ -81,5 +84,25 @@ int logitguard_sample(const logitguard_sample_args* args, const logitguard_works
     if (error != cudaSuccess) return error;
     return launch<DrawBlock<dtype>>(sample_draw<dtype>, matrix.rows * job.parts.per_row, kStepThreads, stream,
                                     job);
+  });
+}
+
+uint32_t logitguard_shard_row_size(void) { return sizeof(ShardRow); }
+
+int logitguard_shard_init(void) {
+  uint32_t unused = 0;
+  return for_dtypes([&](auto dtype) {
+    return load_kernel<ShardBlock<dtype>>(shard_step<dtype>, kStepThreads, 1, &unused);
+  });
+}
+
+int logitguard_shard_stages(const logitguard_shard_args* args, const logitguard_workspace* workspace,
+                            void* stream) {
+  const Segments unsplit = {1, UINT32_MAX};
+  const ShardJob job = {*args,
+                        {args->sample, *workspace, static_cast<RowState*>(args->sample.scratch), nullptr,
+                         nullptr, unsplit, unsplit}};
+  return with_dtype(args->own.dtype, [&](auto dtype) {
+    return launch<ShardBlock<dtype>>(shard_step<dtype>, args->own.rows, kStepThreads, stream, job);
   });
 }

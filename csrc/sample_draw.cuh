@@ -356,8 +356,10 @@ __global__ void __launch_bounds__(kStepThreads, 2) sample_draw(const SampleJob j
   if (block.task.pass == LOGITGUARD_PASS_PROCESSED) return;
   const uint32_t first_row = block.task.index - block.task.plan.earlier_rows;
   if (arrives_last(&job.states[first_row].rows_done, block.task.plan.span))
-    commit<kDtype>(block.partials, job, block.view.request, block.task.plan, first_row,
-                   output_words(block, job));
+    commit(block.partials, job, block.view.request, block.task.plan, first_row, output_words(block, job),
+           [&](uint32_t row, uint32_t token, bool checks) {
+             return probe_row(job.row<kDtype>(row), token, checks, job.args.zero_ids);
+           });
 }
 
 }  // namespace logitguard

@@ -93,7 +93,8 @@ __global__ void __launch_bounds__(kScanThreads, kScanBlocks<kDtype>) sample_scan
   ScanBlock<kDtype>& block = shared_memory<ScanBlock<kDtype>>();
   const uint32_t index = blockIdx.x / job.segments.per_row, segment = blockIdx.x % job.segments.per_row;
   const Plan plan = job.plan(index);
-  const Needs needs = needs_of(job, plan);
+  Needs needs = needs_of(job, plan);
+  if (job.args.only_rows && !job.args.only_rows[index]) needs.work = Work::kNothing;
   if (segment == 0 && threadIdx.x == 0) {
     RowState state = {
         needs.work, needs.altered, needs.weighs_raw, 0, 0, kNone, LOGITGUARD_END_BROKEN_INVARIANT, 0};

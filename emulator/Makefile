@@ -47,7 +47,7 @@ $(call record,sources,$(KERNEL_SOURCES))
 
 .PHONY: libraries tests
 .DELETE_ON_ERROR:
-libraries: $(OUT)/liblogitguard_kernels.so $(OUT)/libcuda.so
+libraries: $(OUT)/liblogitguard_kernels.so $(OUT)/libcuda.so $(OUT)/libnccl.so.2
 tests: $(TEST_PROGRAMS)
 
 # Only the scheduler is hot, and the rest takes longer to optimise than it ever runs.
@@ -61,8 +61,9 @@ $(OUT)/libcuda.so.1: $(DRIVER_OBJECTS)
 	$(CXX) -shared $(SANITIZE) $^ $(DRIVER_LIBRARIES) -o $@ \
 	  -Wl,-soname,libcuda.so.1,-z,nodelete,-Bsymbolic-functions,--exclude-libs,ALL
 
-# cudarc tries this name first, and must not find a real driver under it.
-$(OUT)/libcuda.so: | $(OUT)/libcuda.so.1
+# cudarc tries this name first, and must not find a real driver under it. The second name is that of
+# driver/nccl.cpp.
+$(OUT)/libcuda.so $(OUT)/libnccl.so.2: | $(OUT)/libcuda.so.1
 	ln -sf libcuda.so.1 $@
 
 $(OUT)/kernels/%.o: $(abspath $(CSRC))/%.cu $(OUT)/flags $(OUT)/sources

@@ -26,6 +26,7 @@
 //! |---|---|
 //! | A function that samples one row | [`sample`] |
 //! | A model loop | [`Sampler`], and [`text`] for stop strings |
+//! | An output layer split over ranks | [`shards`] |
 //! | A sampler, or an attention indexer | [`topk::TopK`], for exact top-k and NaN counts |
 //! | A scheduler | [`runner::Runner`] over your [`model::Model`] |
 //! | Only a model | [`engine::Engine`] |
@@ -60,7 +61,7 @@ pub mod wire;
 #[cfg(feature = "serde")]
 pub use backend::details::DetailLists;
 pub use backend::{
-    Backend, counters, details::Details, incident::Incident, logprobs::Logprobs, witness::Witness,
+    Backend, counters, details::Details, incident::Incident, logprobs::Logprobs, shards, witness::Witness,
 };
 pub use base::{BoxError, Error, Result, TokenId, limits};
 pub use generating::{engine, text};

@@ -56,6 +56,8 @@ CUcontext current_context() {
   return stack.empty() ? nullptr : stack.back();
 }
 
+std::mutex& driver_lock() { return driver_mutex; }
+
 Call::Call(const char* function) : lock_(driver_mutex), function_(function) {}
 
 CUresult Call::needs_nothing() {

@@ -81,6 +81,9 @@ class Call {
   const char* function_;
 };
 
+// The lock that a Call holds. Work that waits for another thread must let go of it meanwhile.
+std::mutex& driver_lock();
+
 void mark_initialised();
 
 // Reports a bug that a real driver would let corrupt memory, and aborts.

@@ -20,10 +20,14 @@ pub(super) fn sample(
     let plain = RowInput::greedy(input.row, input.nan_policy);
     let scored = RowInput { raw: input.raw, scored: Some(token), wanted: of_raw_row, ..plain };
     let sampled = worker.sample(&scored, Outputs { logprobs, details });
-    if sampled.1.is_err() {
-        return sampled;
+    if sampled.1.is_ok() {
+        describe(token, &wanted, Outputs { logprobs, details });
     }
-    // What it was drawn from is that one token.
+    sampled
+}
+
+/// Adds what does not depend on the row. What the token was drawn from is that one token.
+pub(super) fn describe(token: TokenId, wanted: &Wanted<'_>, Outputs { logprobs, details }: Outputs<'_>) {
     details.kept.extend(wanted.kept.map(|_| token));
     if wanted.mode == LogprobsMode::Processed {
         (logprobs.logprob, logprobs.rank) = (0.0, 1);
@@ -32,5 +36,4 @@ pub(super) fn sample(
             .token_logprobs
             .extend(wanted.token_ids.iter().filter(|&&id| id == token).map(|_| (token, 0.0)));
     }
-    sampled
 }

@@ -37,8 +37,8 @@ pub(crate) struct Host {
 #[repr(align(128))]
 pub(super) struct Worker {
     pub rows: Box<dyn RowWorker>,
-    banned: Vec<TokenId>,
-    repeats: RepeatFinder,
+    pub banned: Vec<TokenId>,
+    pub repeats: RepeatFinder,
 }
 
 impl Counted for Host {
@@ -75,9 +75,21 @@ impl Host {
         requests: &mut [Box<Request>],
         results: &mut [SpanResult],
     ) {
+        self.sample_some(config, step, logits, (requests, results), |_| true);
+    }
+
+    /// The same for only the spans whose first row is `chosen`, and the scored rows that are.
+    pub(super) fn sample_some(
+        &mut self,
+        config: &SamplerConfig,
+        step: &CheckedStep,
+        logits: StepRows<'_>,
+        (requests, results): (&mut [Box<Request>], &mut [SpanResult]),
+        chosen: impl Fn(usize) -> bool + Sync,
+    ) {
         let (sampled, scored) = results.split_at_mut(step.spans.len());
         self.pool.for_each(
-            step.spans.iter().zip(requests).zip(sampled),
+            step.spans.iter().zip(requests).zip(sampled).filter(|((span, _), _)| chosen(span.rows.start)),
             |thread, ((span, request), result)| {
                 let (mut worker, tokens) = (self.workers[thread].lock(), request.state.tokens.len());
                 if !worker.survives(|worker| worker.sample_span(config, step, logits, span, request, result))
@@ -87,16 +99,19 @@ impl Host {
                 }
             },
         );
-        self.pool.for_each(step.scored.iter().zip(scored), |thread, (&(row, token), result)| {
-            let row = RowInput::greedy(logits.raw.row(row, config.vocab_size()), config.nan_policy());
-            let input = RowInput { scored: Some(token), wanted: Wanted::score(step.scored_top), ..row };
-            result.reset(1, &input.wanted);
-            let mut sampled = (Verdict::default(), Err(Fault::Internal));
-            self.workers[thread]
-                .lock()
-                .survives(|worker| sampled = worker.rows.sample(&input, result.next_outputs()));
-            result.record_score(row_checks::judge(sampled, row.row, None, step, config));
-        });
+        self.pool.for_each(
+            step.scored.iter().zip(scored).filter(|((row, _), _)| chosen(*row)),
+            |thread, (&(row, token), result)| {
+                let row = RowInput::greedy(logits.raw.row(row, config.vocab_size()), config.nan_policy());
+                let input = RowInput { scored: Some(token), wanted: Wanted::score(step.scored_top), ..row };
+                result.reset(1, &input.wanted);
+                let mut sampled = (Verdict::default(), Err(Fault::Internal));
+                self.workers[thread]
+                    .lock()
+                    .survives(|worker| sampled = worker.rows.sample(&input, result.next_outputs()));
+                result.record_score(row_checks::judge(sampled, row.row, None, step, config));
+            },
+        );
     }
 }
 

@@ -15,6 +15,7 @@ pub(crate) mod picks;
 mod reference;
 pub(crate) mod row;
 pub(crate) mod row_checks;
+pub mod shards;
 pub(crate) mod step;
 pub(crate) mod witness;
 

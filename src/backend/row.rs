@@ -14,6 +14,7 @@ use crate::rules::end::Fault;
 use crate::rules::filters::{Filter, GREEDY};
 use crate::rules::masks::Masks;
 use crate::rules::penalties::Penalties;
+use crate::rules::request::Fingerprint;
 use crate::rules::wanted::Wanted;
 
 #[derive(Clone, Copy)]
@@ -109,6 +110,7 @@ pub(super) type Sampled = (Verdict, Result<TokenId, Fault>);
 pub(super) struct Judged {
     pub verdict: Verdict,
     pub token: Result<TokenId, Fault>,
+    pub fingerprint: Fingerprint,
     pub witness: Option<Witness>,
 }
 

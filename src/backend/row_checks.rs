@@ -10,7 +10,7 @@ use crate::base::TokenId;
 use crate::logits::Row;
 use crate::rules::config::SamplerConfig;
 use crate::rules::end::Fault;
-use crate::rules::request::Request;
+use crate::rules::request::{Fingerprint, Request};
 
 /// A dead row has a run of zeros over one part in so many of the vocabulary.
 const DEAD_PARTS: usize = 16;
@@ -42,14 +42,37 @@ pub(super) fn judge(
     config: &SamplerConfig,
 ) -> Judged {
     if !step.probes(config) {
-        return Judged { verdict, token, witness: None };
+        return Judged { verdict, token, fingerprint: Fingerprint::default(), witness: None };
     }
     let probes = Probes::of(row);
-    if config.row_checks() {
+    if applies(config) {
         verdict = verdict.with_flaw(check(row, &probes, token.ok(), request, config));
     }
     let token = verdict.enforce(config.nan_policy()).and(token);
-    Judged { verdict, token, witness: token.ok().map(|token| probes.witness(row, token)) }
+    let witness =
+        token.ok().filter(|_| step.wants_witnesses).map(|token| probes.witness(row.get(token as usize)));
+    Judged { verdict, token, fingerprint: probes.fingerprint, witness }
+}
+
+pub(super) fn applies(config: &SamplerConfig) -> bool {
+    config.row_checks() && config.vocab_size() >= PROBES
+}
+
+/// The zeros that make a row dead.
+pub(super) fn dead_run(vocab_size: usize) -> usize {
+    vocab_size.div_ceil(DEAD_PARTS)
+}
+
+/// The first of `places` for as long as they hold zeros, less those whose ids are declared. Place 0 has the id `first`.
+pub(super) fn zeros_among(
+    row: Row<'_>,
+    places: impl Iterator<Item = usize>,
+    first: usize,
+    config: &SamplerConfig,
+) -> impl Iterator<Item = usize> {
+    let counts =
+        move |place: &usize| config.zero_token_ids().binary_search(&((first + place) as TokenId)).is_err();
+    places.take_while(move |&place| row.get(place) == 0.0).filter(counts)
 }
 
 fn check(
@@ -59,11 +82,9 @@ fn check(
     request: Option<&Request>,
     config: &SamplerConfig,
 ) -> Option<Flaw> {
-    if row.len() < PROBES {
-        None
-    } else if is_flat(row, probes, token) {
+    if is_flat(row, probes, token) {
         Some(Flaw::Flat)
-    } else if is_dead(row, probes, config.zero_token_ids()) {
+    } else if is_dead(row, probes, config) {
         Some(Flaw::Dead)
     } else {
         request.is_some_and(|request| is_stale(probes, request)).then_some(Flaw::Stale)
@@ -79,26 +100,27 @@ fn is_flat(row: Row<'_>, probes: &Probes, token: Option<TokenId>) -> bool {
         && row.values().all(|value| value == level)
 }
 
-/// The `declared` ids neither count toward a run nor end it.
-fn is_dead(row: Row<'_>, probes: &Probes, declared: &[TokenId]) -> bool {
+fn is_dead(row: Row<'_>, probes: &Probes, config: &SamplerConfig) -> bool {
     // Such a run holds at least this many probes.
     const IN_RUN: usize = PROBES / DEAD_PARTS;
     if !probes.values.iter().fold(false, |found, &value| found | (value == 0.0)) {
         return false;
     }
-    let counts = |id: &usize| declared.binary_search(&(*id as TokenId)).is_err();
-    let (is_zero, needed) = (|id: &usize| row.get(*id) == 0.0, row.len().div_ceil(DEAD_PARTS));
+    let id = |probe| Probes::id(probe, row.len());
     probes.values.windows(IN_RUN).enumerate().any(|(first, values)| {
-        let mut ids = (first..first + IN_RUN).map(|probe| Probes::id(probe, row.len()));
-        let from = Probes::id(first, row.len());
-        let run = (0..from).rev().take_while(is_zero).chain((from..row.len()).take_while(is_zero));
+        let mut run = zeros_among(row, (0..id(first)).rev(), 0, config).chain(zeros_among(
+            row,
+            id(first)..row.len(),
+            0,
+            config,
+        ));
         values.iter().all(|&value| value == 0.0)
-            && ids.any(|id| counts(&id))
-            && run.filter(counts).nth(needed - 1).is_some()
+            && zeros_among(row, (first..first + IN_RUN).map(id), 0, config).next().is_some()
+            && run.nth(dead_run(row.len()) - 1).is_some()
     })
 }
 
-fn is_stale(probes: &Probes, request: &Request) -> bool {
+pub(super) fn is_stale(probes: &Probes, request: &Request) -> bool {
     // In a loop on one token, a sound model may well repeat its row.
     probes.fingerprint.is_telling()
         && probes.fingerprint == request.last_fingerprint

@@ -6,8 +6,11 @@ use super::details::Details;
 use super::incident::Incident;
 use super::logprobs::Logprobs;
 use super::row::{Judged, Outputs, Verdict};
+use super::row_checks::Flaw;
+use super::shards::plan::ShardStep;
 use super::witness::Witness;
 use crate::base::TokenId;
+use crate::base::ranks::Ranks;
 use crate::rules::config::SamplerConfig;
 use crate::rules::edits::SortedEdits;
 use crate::rules::end::{End, Fault};
@@ -34,6 +37,8 @@ pub(crate) struct CheckedStep {
     pub scored: Vec<(usize, TokenId)>,
     pub scored_top: usize,
     pub wants_witnesses: bool,
+    /// Only a sharded sampler fills it in.
+    pub shards: ShardStep,
     /// For each row, which of the grammar masks it has. Empty if no row has one.
     pub mask_of_row: Vec<Option<usize>>,
     /// The 32-bit words in each mask.
@@ -97,7 +102,8 @@ impl CheckedStep {
 #[derive(Default)]
 pub(crate) struct SpanResult {
     pub tokens: Vec<TokenId>,
-    /// One for each token, or for a scored row, if the step reads probes.
+    /// One for each token, or for a scored row, if the step wants them. A device also gives
+    /// them under row checks, but then they need not be whole.
     pub witnesses: Vec<Witness>,
     /// The first `logprobs_len` are of this step; the others only keep their memory.
     logprobs: Vec<Logprobs>,
@@ -111,6 +117,8 @@ pub(crate) struct SpanResult {
     pub corrupted: bool,
     /// Each corrupt row's index within the span, and its verdict.
     pub corrupt_rows: Vec<(usize, Verdict)>,
+    /// The ranks whose shards made them so.
+    pub corrupt_ranks: Ranks,
     /// Whether the request had met none before.
     pub first_corruption: bool,
     pub incident: Option<Box<Incident>>,
@@ -127,6 +135,7 @@ impl SpanResult {
         self.tokens.reserve(rows);
         self.witnesses.clear();
         self.corrupt_rows.clear();
+        self.corrupt_ranks = Ranks::default();
         (self.first_corruption, self.incident) = (false, None);
         (self.device_fault, self.failed_unjudged) = (false, false);
         self.logprobs.resize_with(rows.max(self.logprobs.len()), Logprobs::default);
@@ -156,7 +165,7 @@ impl SpanResult {
         &mut self,
         request: &mut Request,
         config: &SamplerConfig,
-        Judged { verdict, token, witness }: Judged,
+        Judged { verdict, token, fingerprint, witness }: Judged,
     ) {
         if verdict.is_corrupt() {
             self.corrupt_rows.push((self.rows_judged, verdict));
@@ -171,12 +180,20 @@ impl SpanResult {
             Ok(token) => {
                 self.tokens.push(token);
                 self.witnesses.extend(witness);
-                request.last_fingerprint = witness.map(|it| it.fingerprint).unwrap_or_default();
+                request.last_fingerprint = fingerprint;
                 let wanted = Wanted::new(&request.state.params, config);
                 self.logprobs_len += usize::from(wanted.top.is_some());
                 self.details_len += usize::from(wanted.has_details());
                 request.push(token, config);
             }
+        }
+    }
+
+    /// Notes which of `ranks` ranks are to blame for the corrupt rows. `of_row` knows that of all but a stale one.
+    pub(super) fn name_ranks(&mut self, ranks: usize, of_row: impl Fn(usize) -> Ranks) {
+        for &(number, verdict) in &self.corrupt_rows {
+            self.corrupt_ranks |=
+                if verdict.flaw == Some(Flaw::Stale) { Ranks::of(0..ranks) } else { of_row(number) };
         }
     }
 
@@ -187,7 +204,7 @@ impl SpanResult {
     }
 
     /// Enters a scored row. Its logprobs have been written already.
-    pub(super) fn record_score(&mut self, Judged { verdict, token, witness }: Judged) {
+    pub(super) fn record_score(&mut self, Judged { verdict, token, witness, .. }: Judged) {
         self.witnesses.extend(witness);
         self.corrupt_rows.extend(verdict.is_corrupt().then_some((0, verdict)));
         (self.rows_judged, self.nan_count, self.corrupted) = (1, verdict.nan_count, verdict.is_corrupt());

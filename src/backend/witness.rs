@@ -2,7 +2,6 @@
 //!
 //! All of it comes from the row's *probes*: the logits of 64 ids that are spread evenly over the vocabulary.
 
-use crate::base::TokenId;
 use crate::logits::Row;
 use crate::rules::request::Fingerprint;
 
@@ -12,13 +11,21 @@ const MASKED: f32 = 1024.0;
 /// Probes are summed as integers, in so many steps to a logit, so that every backend has the same sum.
 const STEPS: f32 = 1024.0;
 /// The probes that must be unmasked, and unlike the one before, for two rows not to share a fingerprint by chance.
-const TELLING: usize = 16;
+const TELLING: u32 = 16;
+/// What each probe's bits are mixed with.
+const KEYS: [u32; PROBES] = {
+    let (mut keys, mut probe) = ([0; PROBES], 0);
+    while probe < PROBES {
+        keys[probe] = (2 * probe as u32 + 1).wrapping_mul(0x9E37_79B9);
+        probe += 1;
+    }
+    keys
+};
 
 pub(super) struct Probes {
-    /// With -inf for NaN and +inf, and +0 for -0.
+    /// Each is [`sound`].
     pub values: [f32; PROBES],
     pub fingerprint: Fingerprint,
-    sum: i32,
 }
 
 impl Probes {
@@ -26,28 +33,50 @@ impl Probes {
         (2 * probe + 1) * vocab_size / (2 * PROBES)
     }
 
-    pub fn of(row: Row<'_>) -> Self {
-        let values = row.gather(std::array::from_fn(|probe| Self::id(probe, row.len()))).map(sound);
-        let is_plain = |value: f32| value.abs() < MASKED;
-        let hash = (0..).zip(values).fold(0u64, |hash, (probe, value)| hash.wrapping_add(mix(probe, value)));
-        let changes = values.windows(2).filter(|pair| is_plain(pair[1]) & (pair[0] != pair[1])).count();
-        let sum = values.iter().map(|&value| if is_plain(value) { (value * STEPS) as i32 } else { 0 }).sum();
-        Self { values, fingerprint: Fingerprint::new(hash, changes >= TELLING), sum }
+    /// How many lie before `id`.
+    pub fn before(id: usize, vocab_size: usize) -> usize {
+        (2 * PROBES * id + vocab_size - 1) / (2 * vocab_size)
     }
 
-    pub fn witness(&self, row: Row<'_>, token: TokenId) -> Witness {
-        Witness { fingerprint: self.fingerprint, logit: sound(row.get(token as usize)), probe_sum: self.sum }
+    pub fn of(row: Row<'_>) -> Self {
+        Self::new(row.gather(std::array::from_fn(|probe| Self::id(probe, row.len()))))
+    }
+
+    pub fn new(values: [f32; PROBES]) -> Self {
+        let values = values.map(sound);
+        // Each loop is simple enough for the compiler to run it on vectors.
+        let (mut hash, mut changes) = (0u64, 0);
+        for (value, key) in values.iter().zip(KEYS) {
+            let bits = value.to_bits();
+            hash = hash.wrapping_add(
+                u64::from(bits ^ key) * u64::from(bits.rotate_left(16).wrapping_add(key.rotate_left(13))),
+            );
+        }
+        for (&value, &before) in values[1..].iter().zip(&values) {
+            changes += u32::from(is_plain(value) & (value != before));
+        }
+        Self { values, fingerprint: Fingerprint::new(hash, changes >= TELLING) }
+    }
+
+    pub fn witness(&self, logit: f32) -> Witness {
+        let steps = |&value: &f32| if is_plain(value) { (value * STEPS) as i32 } else { 0 };
+        Witness {
+            fingerprint: self.fingerprint,
+            logit: sound(logit),
+            probe_sum: self.values.iter().map(steps).sum(),
+        }
     }
 }
 
-fn sound(value: f32) -> f32 {
+/// -inf for NaN and +inf, and +0 for -0.
+#[inline(always)]
+pub(super) fn sound(value: f32) -> f32 {
     if value < f32::INFINITY { value + 0.0 } else { f32::NEG_INFINITY }
 }
 
-fn mix(probe: u32, value: f32) -> u64 {
-    let key = (2 * probe + 1).wrapping_mul(0x9E37_79B9);
-    let bits = value.to_bits();
-    u64::from(bits ^ key) * u64::from(bits.rotate_left(16).wrapping_add(key.rotate_left(13)))
+#[inline(always)]
+fn is_plain(value: f32) -> bool {
+    value.abs() < MASKED
 }
 
 /// Sixteen bytes about the raw row that gave a token, by which an [audit](crate::runner::Audit) knows that row

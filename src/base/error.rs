@@ -85,6 +85,9 @@ pub enum Error {
     /// The system refused a thread.
     #[error("could not start a worker thread: {0}")]
     Thread(#[source] std::io::Error),
+    /// The ranks of a [sharded](crate::shards) sampler disagree, or their communicator failed.
+    #[error("{0}")]
+    Ranks(String),
 }
 
 impl Error {

@@ -51,3 +51,5 @@ pub const MAX_BREAKER_BYTES: usize = 60;
 pub const MAX_MARKER_TOKENS: usize = 64;
 /// Tokens in the forced end of a thinking block.
 pub const MAX_FORCED_TOKENS: usize = 256;
+/// The ranks of a sharded sampler.
+pub const MAX_RANKS: usize = 128;

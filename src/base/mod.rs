@@ -9,6 +9,7 @@ mod error;
 mod float_mode;
 pub mod limits;
 pub(crate) mod pool;
+pub(crate) mod ranks;
 pub(crate) mod simd;
 
 use std::sync::atomic::{AtomicU64, Ordering};

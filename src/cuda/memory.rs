@@ -17,19 +17,34 @@ pub(crate) struct DeviceBuffer {
     stream: Stream,
     address: u64,
     size: usize,
+    is_pooled: bool,
 }
 
 impl DeviceBuffer {
     pub fn new(stream: &Stream, size: usize) -> Result<Self> {
+        Self::allocate(stream, size, stream.has_pools())
+    }
+
+    /// Memory that is there at once, and is no part of any capture. Freeing it waits for the device.
+    pub fn unpooled(stream: &Stream, size: usize) -> Result<Self> {
+        Self::allocate(stream, size, false)
+    }
+
+    fn allocate(stream: &Stream, size: usize, is_pooled: bool) -> Result<Self> {
         // SAFETY: the stream is alive, and nothing reads the memory from the host.
         let address = unsafe {
-            if stream.has_pools() {
+            if is_pooled {
                 result::malloc_async(stream.handle(), size.max(1))
             } else {
                 result::malloc_sync(size.max(1))
             }
         };
-        Ok(Self { stream: stream.clone(), address: address.during("allocating device memory")?, size })
+        Ok(Self {
+            stream: stream.clone(),
+            address: address.during("allocating device memory")?,
+            size,
+            is_pooled,
+        })
     }
 
     /// Makes room for `size` bytes. Growing loses the contents and changes the address.
@@ -123,8 +138,12 @@ impl DeviceBuffer {
 
     /// Queues the zeroing of the first `size` bytes.
     pub fn zero(&self, size: usize) -> Result<()> {
+        self.zero_at(0, size)
+    }
+
+    pub fn zero_at(&self, offset: usize, size: usize) -> Result<()> {
         // SAFETY: the range is inside the buffer.
-        unsafe { result::memset_d8_async(self.range(0, size), 0, size, self.stream.handle()) }
+        unsafe { result::memset_d8_async(self.range(offset, size), 0, size, self.stream.handle()) }
             .during("clearing device memory")
     }
 
@@ -138,7 +157,7 @@ impl DeviceBuffer {
 
 impl Drop for DeviceBuffer {
     fn drop(&mut self) {
-        let kind = if self.stream.has_pools() { Allocation::Pooled } else { Allocation::Unpooled };
+        let kind = if self.is_pooled { Allocation::Pooled } else { Allocation::Unpooled };
         // SAFETY: the memory is ours, and this is its last use.
         self.stream.free(unsafe { Memory::new(kind(self.address)) });
     }
@@ -153,6 +172,17 @@ impl DeviceData {
         // SAFETY: the caller vouches for the source, and the wait ends the copy while `bytes` is borrowed.
         unsafe { result::memcpy_dtoh_async(bytes, self.address(stream)? + offset as u64, stream.handle()) }
             .during("copying from the device")?;
+        stream.synchronize()
+    }
+}
+
+impl super::DeviceSliceMut<'_, u8> {
+    /// Waits for `stream`, and writes all its bytes.
+    pub(crate) fn write(&mut self, stream: &Stream, bytes: &[u8]) -> Result<()> {
+        assert_eq!(bytes.len(), self.len(), "a copy fills its slice");
+        // SAFETY: the sizes agree, and the wait ends the copy while both are borrowed.
+        unsafe { result::memcpy_htod_async(self.address(stream)?, bytes, stream.handle()) }
+            .during("copying to the device")?;
         stream.synchronize()
     }
 }

@@ -24,6 +24,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod arena;
+mod communicator;
 mod context;
 #[cfg(feature = "cudarc-0-19")]
 mod cudarc_0_19;
@@ -31,6 +32,8 @@ pub(crate) mod driver;
 mod handover;
 mod leftovers;
 pub(crate) mod memory;
+#[cfg(feature = "nccl")]
+mod nccl;
 mod ring;
 mod slice;
 mod stream;
@@ -39,6 +42,9 @@ mod token_loan;
 #[cfg(feature = "cudarc-0-19")]
 mod tracking;
 
+pub use communicator::DeviceCommunicator;
+#[cfg(feature = "nccl")]
+pub use nccl::Nccl;
 pub(crate) use slice::DeviceData;
 pub use slice::{DeviceSlice, DeviceSliceMut};
 pub(crate) use stream::Bound;

@@ -119,6 +119,11 @@ impl<T> DeviceSliceMut<'_, T> {
         Self(unsafe { DeviceSlice::from_raw(address, len) })
     }
 
+    /// The device address of the first element.
+    pub fn as_raw(&self) -> u64 {
+        self.0.as_raw()
+    }
+
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.0.len()

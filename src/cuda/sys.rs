@@ -57,6 +57,7 @@ pub const LOGITGUARD_DRAW_GUMBEL: u32 = 1;
 pub const LOGITGUARD_DRAW_GUMBEL_ALONE: u32 = 2;
 pub const LOGITGUARD_MAX_PATTERN: u32 = 1024;
 pub const LOGITGUARD_MAX_FORCED: u32 = 256;
+pub const LOGITGUARD_SHARD_KEYS: u32 = 64;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct logitguard_grid {
@@ -311,7 +312,44 @@ pub struct logitguard_sample_args {
     pub last_tokens: *mut u32,
     pub accepted: *mut u32,
     pub zero_ids: *const u32,
+    pub only_rows: *const u32,
     pub pass: u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct logitguard_shard_step {
+    pub digest: u64,
+    pub plan: u64,
+    pub report_at: u64,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct logitguard_route {
+    pub gathered: u32,
+    pub description_at: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct logitguard_shard_args {
+    pub sample: logitguard_sample_args,
+    pub own: logitguard_matrix,
+    pub own_processed: logitguard_matrix,
+    pub step: *const logitguard_shard_step,
+    pub plan: u64,
+    pub starts: *const u32,
+    pub rank: u32,
+    pub ranks: u32,
+    pub head_words: u32,
+    pub gathers_all: u32,
+    pub part_words: [u32; 2usize],
+    pub words: [u64; 4usize],
+    pub sent: [*mut u64; 4usize],
+    pub received: [*const u64; 4usize],
+    pub rows: *mut ::core::ffi::c_void,
+    pub gathered_rows: *mut u32,
+    pub adjusted: *mut f32,
+    pub first_stage: u32,
+    pub last_stage: u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -364,6 +402,13 @@ unsafe extern "C" {
         args: *const logitguard_sample_args,
         workspace: *const logitguard_workspace,
         grid: *const logitguard_grid,
+        stream: *mut ::core::ffi::c_void,
+    ) -> ::core::ffi::c_int;
+    pub fn logitguard_shard_row_size() -> u32;
+    pub fn logitguard_shard_init() -> ::core::ffi::c_int;
+    pub fn logitguard_shard_stages(
+        args: *const logitguard_shard_args,
+        workspace: *const logitguard_workspace,
         stream: *mut ::core::ffi::c_void,
     ) -> ::core::ffi::c_int;
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::health::CanaryResult;
+use crate::base::ranks::Ranks;
 use crate::rules::end::{End, Fault, Finish};
 use crate::sampling::sampler::{Outcome, Score};
 
@@ -50,12 +51,15 @@ macro_rules! stats {
         pub struct Stats {
             $($(#[$doc])* pub $count: u64,)*
             $($(#[$latency_doc])* pub $latency: Latency,)*
+            /// Under a [sharded](crate::shards) sampler, the ranks that have had a corrupt part of a row.
+            pub corrupt_ranks: Ranks,
         }
 
         impl std::ops::AddAssign<&Stats> for Stats {
             fn add_assign(&mut self, step: &Stats) {
                 $(self.$count += step.$count;)*
                 $(self.$latency.add(step.$latency);)*
+                self.corrupt_ranks |= step.corrupt_ranks;
             }
         }
 
@@ -68,6 +72,9 @@ macro_rules! stats {
                 #[cfg(feature = "metrics")]
                 {
                     $(metrics::counter!(concat!("logitguard_", stringify!($count), "_total")).increment(self.$count);)*
+                    for rank in self.corrupt_ranks.iter() {
+                        metrics::counter!("logitguard_corrupt_shard_steps_total", "rank" => rank.to_string()).increment(1);
+                    }
                     $(if let Latency { count: count @ 1.., total, .. } = self.$latency {
                         let histogram = metrics::histogram!(concat!("logitguard_", stringify!($latency), "_seconds"));
                         histogram.record_many(total.as_secs_f64() / count as f64, count as usize);
@@ -178,6 +185,7 @@ impl Stats {
         self.rows += u64::from(!score.is_device_fault());
         self.device_faults += u64::from(score.is_device_fault());
         self.record_corruption(score.corruption());
+        self.corrupt_ranks |= score.corrupt_ranks();
     }
 
     /// Counts a canary.
@@ -192,6 +200,7 @@ impl Stats {
     pub(crate) fn record_rows(&mut self, outcome: &Outcome) {
         self.rows += outcome.rows_judged() as u64;
         self.device_faults += u64::from(outcome.is_device_fault());
+        self.corrupt_ranks |= outcome.corrupt_ranks();
         outcome.corrupt_rows().iter().for_each(|(_, verdict)| self.record_corruption(verdict.fault()));
     }
 

@@ -87,7 +87,7 @@ impl From<Error> for Failure {
             Error::Unhealthy(_) | Error::WarmUp(_) => new(503, "unhealthy"),
             Error::Model(_) => new(500, "model_error"),
             Error::Device { .. } => new(500, Fault::Device.code()),
-            Error::Thread(_) => new(500, "internal_error"),
+            Error::Thread(_) | Error::Ranks(_) => new(500, "internal_error"),
             Error::Shape { .. } | Error::StaleSlot { .. } | Error::Usage(_) => {
                 new(500, "internal_error").with_should_retry(false)
             }

@@ -60,3 +60,9 @@ fn the_real_model_answers_a_seeded_prompt_as_on_the_cpu() {
         assert_prints_as_on_the_cpu(&[&args, flags].concat(), "", 0);
     }
 }
+
+#[test]
+fn every_vector_gives_the_same_line_in_shards_on_the_device() {
+    let Some(_) = crate::common::cuda::Device::open() else { return };
+    crate::replay::replay_in_shards("cuda", &["3"]);
+}

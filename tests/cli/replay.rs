@@ -164,3 +164,30 @@ fn a_stored_row_wider_than_any_vocabulary_is_refused() {
     assert_eq!(lines[0]["token"], 0);
     assert!(lines[1]["error"]["message"].as_str().unwrap().contains("1048577 logits"), "{}", lines[1]);
 }
+
+/// Replays every file of vectors whole, and then in each number of `shards`.
+pub fn replay_in_shards(backend: &str, shards: &[&str]) {
+    for name in ["greedy", "sampling", "sampling-edges", "filters", "stored/incident-v2-stale"] {
+        let file = data(&format!("{name}.jsonl"));
+        let expected = logitguard(&["replay", &file], "");
+        for shards in shards {
+            let run = logitguard(&["replay", &file, "--backend", backend, "--shards", shards], "")
+                .exited(expected.status);
+            let mut lines = run.lines();
+            for line in &mut lines {
+                let is_corrupt = line["error"]["code"].as_str().is_some_and(|code| code.ends_with("_logits"));
+                assert!(
+                    line.as_object_mut().unwrap().shift_remove("corrupt_ranks").is_some() || !is_corrupt,
+                    "{line}"
+                );
+            }
+            assert!(lines == expected.lines(), "{name} in {shards} shards");
+        }
+    }
+}
+
+#[test]
+fn every_vector_gives_the_same_line_in_any_number_of_shards() {
+    replay_in_shards("cpu", &["1", "2", "3", "8", "16"]);
+    logitguard(&["replay", "-", "--shards", "0"], "{}").exited(2);
+}

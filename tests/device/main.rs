@@ -25,6 +25,7 @@ mod outputs;
 mod paths;
 mod random;
 mod repeats;
+mod shards;
 mod spans;
 mod wide;
 

@@ -26,6 +26,7 @@ mod repeats;
 mod row_checks;
 mod scoring;
 mod seeds;
+mod shards;
 mod steps;
 mod stop_model;
 #[cfg(feature = "serde")]

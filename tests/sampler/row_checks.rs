@@ -93,7 +93,7 @@ proptest! {
         let mut witnesses = Vec::new();
         for mut sampler in samplers(checked(width).with_zero_token_ids(declared.clone())) {
             let slots = [sampler.admit(&SamplingParams::new().with_seed(seed), &[0]).unwrap()];
-            let ticket = sampler.submit(logits, &slots).unwrap();
+            let ticket = sampler.submit(logits, Step::new(&slots).with_witnesses(true)).unwrap();
             let outcome = sampler.wait(ticket).unwrap().next().unwrap();
             prop_assert_eq!(outcome.tokens().err(), by_definition(&widened, &declared));
             prop_assert_eq!(outcome.witnesses().len(), outcome.tokens_despite_fault().len());
@@ -185,7 +185,9 @@ fn drafts_are_checked_against_the_row_before_as_far_as_they_come_true() {
     for mut sampler in samplers(checked(WIDTH)) {
         let rows = [row(2, 6), row(3, 7), row(3, 7), vec![0.0; WIDTH]].concat();
         let [all, cut] = [(); 2].map(|()| after_one_row(&mut sampler));
-        let outcome = run(&mut sampler, &rows, Step::new(&[all; 4]).with_drafts(&[6, 7, 7])).remove(0);
+        let outcome =
+            run(&mut sampler, &rows, Step::new(&[all; 4]).with_drafts(&[6, 7, 7]).with_witnesses(true))
+                .remove(0);
         assert_eq!((seen(&outcome), outcome.witnesses().len()), ((vec![6, 7], stale), 2));
         let outcome = run(&mut sampler, &rows, Step::new(&[cut; 4]).with_drafts(&[9, 7, 7])).remove(0);
         assert_eq!(seen(&outcome), (vec![6], None));

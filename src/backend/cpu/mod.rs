@@ -14,6 +14,7 @@ mod draw;
 mod lanes;
 mod outputs;
 mod packed;
+pub(super) mod part;
 mod race;
 mod repair;
 mod scan;

@@ -31,11 +31,23 @@ const MOST_RACES: usize = 4;
 impl<S: Simd> Scanned<'_, S> {
     /// The winner among what `cut` keeps, which includes the best token. `bounds` is scratch space.
     pub fn race(&self, softmax: Softmax, cut: Key, noise: Noise, bounds: &mut [[f32; GROUP]]) -> Key {
+        self.race_from(0, softmax, cut, noise, bounds)
+    }
+
+    /// The same in a part of a row, which begins after `skipped` groups. The winner has its id in the whole row.
+    pub fn race_from(
+        &self,
+        skipped: u32,
+        softmax: Softmax,
+        cut: Key,
+        noise: Noise,
+        bounds: &mut [[f32; GROUP]],
+    ) -> Key {
         self.simd.vectorize(
             #[inline(always)]
             || {
                 let bounds = &mut bounds[..self.maxima.len()];
-                let highest = self.bound_groups(softmax, cut, noise, bounds);
+                let highest = self.bound_groups(skipped, softmax, cut, noise, bounds);
                 let (mut winner, mut best, mut ceiling) = (None, LEAST_WINNER, f32::INFINITY);
                 for depth in DEPTHS {
                     let floor = best.max(highest - depth);
@@ -43,12 +55,12 @@ impl<S: Simd> Scanned<'_, S> {
                         if bounds.as_flattened()[index] < best {
                             continue;
                         }
-                        let (group, first) = (self.view.group(self.simd, index), (index * GROUP) as u32);
-                        let (values, lucky) = (group.to_array(), noise.lucky_lane(index as u32) as usize);
+                        let (group, number) = (self.view.group(self.simd, index), skipped + index as u32);
+                        let first = number * LANES;
+                        let (values, lucky) = (group.to_array(), noise.lucky_lane(number) as usize);
                         let scale = softmax.temperature.scale;
                         let mut own = bound_lanes(self.simd, group, softmax, noise, first).to_array();
-                        own[lucky] =
-                            (values[lucky] - softmax.max).mul_add(scale, noise.group_lead(index as u32));
+                        own[lucky] = (values[lucky] - softmax.max).mul_add(scale, noise.group_lead(number));
                         let hopeful = Group::load(self.simd, &own).at_least(best);
                         for lane in Ones(hopeful & kept_bits(group, index, cut)) {
                             if own[lane] < best {
@@ -72,9 +84,18 @@ impl<S: Simd> Scanned<'_, S> {
 
     /// Writes each group's bound, and returns the highest.
     #[inline(always)]
-    fn bound_groups(&self, softmax: Softmax, cut: Key, noise: Noise, bounds: &mut [[f32; GROUP]]) -> f32 {
+    fn bound_groups(
+        &self,
+        skipped: u32,
+        softmax: Softmax,
+        cut: Key,
+        noise: Noise,
+        bounds: &mut [[f32; GROUP]],
+    ) -> f32 {
         let mut highest = f32x16::splat(self.simd, f32::NEG_INFINITY);
-        for ((maxima, bounds), first) in self.maxima.iter().zip(bounds).zip((GROUPS_AT..).step_by(GROUP)) {
+        for ((maxima, bounds), first) in
+            self.maxima.iter().zip(bounds).zip((GROUPS_AT + skipped..).step_by(GROUP))
+        {
             let maxima = Group::load(self.simd, maxima).at_or_above(self.simd, cut.value());
             let own = bound_lanes(self.simd, maxima, softmax, noise, first).0;
             let own = Group(each!(i => own[i] + LANES.ilog2() as f32));

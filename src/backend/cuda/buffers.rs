@@ -13,7 +13,8 @@ use crate::cuda::memory::{Event, Pinned};
 
 /// Where one span's result lies.
 pub(super) struct ResultPlace {
-    pub rows: usize,
+    /// Of the step.
+    pub rows: Range<usize>,
     pub words: Range<usize>,
 }
 
@@ -28,6 +29,8 @@ pub(super) struct StepBuffers {
     pub scored_top: usize,
     /// Whether the results have witnesses.
     pub probes: bool,
+    /// The words behind the results, in which a sharded step reports on its ranks.
+    pub report_words: usize,
     /// The number with which the kernels mark this step's results.
     pub stamp: u32,
     done: Event,
@@ -54,6 +57,7 @@ impl StepBuffers {
             edits: StepEdits::new(stream)?,
             scored_top: 0,
             probes: false,
+            report_words: 0,
             stamp: 0,
             done: Event::new(stream)?,
             copies: Copies::None,
@@ -65,12 +69,12 @@ impl StepBuffers {
     }
 
     /// Makes room for one more result.
-    pub fn place(&mut self, rows: usize, output_words: usize) {
+    pub fn place(&mut self, rows: Range<usize>, output_words: usize) {
         let start = self.result_words();
         let output_words = output_words + usize::from(self.probes) * WITNESS_WORDS;
         self.places.push(ResultPlace {
+            words: start..start + super::layout::span_result_words(rows.len(), output_words),
             rows,
-            words: start..start + super::layout::span_result_words(rows, output_words),
         });
     }
 
@@ -78,6 +82,10 @@ impl StepBuffers {
     pub fn result(&self, index: usize) -> Option<&[u32]> {
         let packed = &bytemuck::cast_slice(self.results.bytes())[self.places[index].words.clone()];
         (super::results::stamp(packed) == self.stamp).then_some(packed)
+    }
+
+    pub fn report(&self) -> &[u32] {
+        &bytemuck::cast_slice(self.results.bytes())[self.result_words()..][..self.report_words]
     }
 
     /// Takes the memory for a new step. It waits only if the last one was abandoned.

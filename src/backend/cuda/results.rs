@@ -205,7 +205,12 @@ fn read_row(
             read_details(details, token, wanted, vocab_size, out.details)?;
         }
     }
-    Some(Judged { verdict, token, witness: witness.filter(|_| token.is_ok()) })
+    Some(Judged {
+        verdict,
+        token,
+        fingerprint: witness.map(|it| it.fingerprint).unwrap_or_default(),
+        witness: witness.filter(|_| token.is_ok()),
+    })
 }
 
 /// `None` if it cannot be.

@@ -10,6 +10,7 @@ use super::matrix::{RowUpload, in_place};
 use super::resident::Resident;
 use super::results;
 use super::rows::{is_read, repeats_room, write_extras, write_rows};
+use super::shards::{DeviceShards, report_words, reported_ranks};
 use super::word_lists::{WordLists, Words};
 use super::workspace::{Workspace, groups, scratch_size};
 use crate::backend::incident::Incident;
@@ -34,6 +35,7 @@ const USUAL_LOGPROBS: usize = 20;
 pub(crate) struct CudaSampler {
     pub config: SamplerConfig,
     pub workspace: Workspace,
+    pub shards: Option<DeviceShards>,
     grid: sys::logitguard_grid,
     /// The kernels' arguments hold these three addresses, so they never change. Steps follow each
     /// other on the stream, so one of each is enough.
@@ -115,6 +117,7 @@ impl CudaSampler {
         Ok(Self {
             config: config.clone(),
             workspace: Workspace::new(stream, rows, rows * groups(config.vocab_size()))?,
+            shards: None,
             grid,
             scratch: DeviceBuffer::new(stream, scratch)?,
             step,
@@ -187,9 +190,10 @@ impl CudaSampler {
         buffers.stamp = self.last_stamp;
         (buffers.scored_top, buffers.probes) = (step.scored_top, step.probes(config));
         let outputs = |slot: usize| self.residents[slot].as_ref().map_or(0, |resident| resident.output_words);
-        step.spans.iter().for_each(|span| buffers.place(span.rows.len(), outputs(span.slot)));
-        step.scored.iter().for_each(|_| buffers.place(1, 2 * step.scored_top));
-        let result_words = buffers.result_words();
+        step.spans.iter().for_each(|span| buffers.place(span.rows.clone(), outputs(span.slot)));
+        step.scored.iter().for_each(|&(row, _)| buffers.place(row..row + 1, 2 * step.scored_top));
+        buffers.report_words = self.shards.as_ref().map_or(0, |_| report_words(step.rows));
+        let result_words = buffers.result_words() + buffers.report_words;
         check_range("the words of a step's logprobs", result_words, 0..=u32::MAX as usize)?;
         buffers.results.reserve(4 * result_words)?;
         self.results.reserve(4 * result_words)?;
@@ -251,6 +255,9 @@ impl CudaSampler {
             self.step.upload(0, &buffers.step, 0..drafts_at + 4 * step.drafts.len())?;
             buffers.edits.order(step, plans, config.vocab_size(), self.workspace.stream())?;
             step.device_drafts.map_or(Ok(()), |drafts| self.step.copy_from(drafts_at, drafts))?;
+            self.shards
+                .as_mut()
+                .map_or(Ok(()), |it| it.prepare(step, self.current, buffers.result_words()))?;
         }
         if repeats > 0 { self.find_repeats(step) } else { Ok(()) }
     }
@@ -267,27 +274,53 @@ impl CudaSampler {
         unsafe { sys::logitguard_find_repeats(&args, self.stream().as_raw()) }.during("finding repeats")
     }
 
-    /// Queues the kernels for the prepared `step`. A capture has none: its graph runs whichever step is in
-    /// device memory at the time.
+    /// Queues the kernels for the prepared `step`. A graph runs whichever step is in device memory at the
+    /// time, so a capture has none, unless it is sharded and needs one's plan.
     pub fn launch(
         &mut self,
         _bound: &Bound,
-        step: Option<&CheckedStep>,
+        (step, is_captured): (Option<&CheckedStep>, bool),
         raw: Logits<'_>,
         processed: Option<Logits<'_>>,
     ) -> Result<()> {
         let rows = step.map_or(raw.rows(), |step| step.rows);
-        raw.check(rows, self.config.vocab_size())?;
-        processed.map_or(Ok(()), |processed| processed.check_processed(rows, self.config.vocab_size()))?;
+        let width = self.shards.as_ref().map_or(self.config.vocab_size(), |shards| shards.layout.own().len());
+        raw.check(rows, width)?;
+        processed.map_or(Ok(()), |processed| processed.check_processed(rows, width))?;
         check_range("the rows of a step", rows, 0..=self.config.max_rows())?;
         if rows == 0 {
             return Ok(());
         }
-        let raw = self.matrix(raw, step, false)?;
-        let Some(processed) = processed else { return self.queue(sys::LOGITGUARD_PASS_ONLY, raw, raw) };
-        let processed = self.matrix(processed, step, true)?;
-        self.queue(sys::LOGITGUARD_PASS_PROCESSED, processed, processed)?;
-        self.queue(sys::LOGITGUARD_PASS_RAW, raw, processed)
+        let (dtypes, uploads) =
+            ((raw.dtype(), processed.map(|it| it.dtype())), step.filter(|_| !is_captured));
+        let matrix = self.matrix(raw.with_width(width)?, uploads, false)?;
+        let processed = processed.map(|it| self.matrix(it.with_width(width)?, uploads, true)).transpose()?;
+        let mut args = sys::logitguard_sample_args {
+            matrix,
+            processed: processed.unwrap_or(matrix),
+            pass: sys::LOGITGUARD_PASS_ONLY,
+            step: self.step.pointer(0),
+            scratch: self.scratch.pointer(0),
+            last_tokens: self.tokens.pointer(0),
+            accepted: self.tokens.pointer(4 * self.config.max_rows()),
+            zero_ids: if self.zero_ids.size() == 0 { std::ptr::null() } else { self.zero_ids.pointer(0) },
+            only_rows: std::ptr::null(),
+        };
+        if let Some((shards, step)) = self.shards.as_mut().zip(step) {
+            let Some(gathered) = shards.launch(step, (args, self.workspace.addresses()), dtypes)? else {
+                return Ok(());
+            };
+            args = gathered;
+        }
+        if processed.is_none() {
+            return self.queue(&args);
+        }
+        self.queue(&sys::logitguard_sample_args {
+            matrix: args.processed,
+            pass: sys::LOGITGUARD_PASS_PROCESSED,
+            ..args
+        })?;
+        self.queue(&sys::logitguard_sample_args { pass: sys::LOGITGUARD_PASS_RAW, ..args })
     }
 
     /// Checked logits in device memory, to which the rows that will be read are uploaded if need be.
@@ -297,7 +330,6 @@ impl CudaSampler {
         step: Option<&CheckedStep>,
         processed: bool,
     ) -> Result<sys::logitguard_matrix> {
-        let logits = logits.with_width(self.config.vocab_size())?;
         match (in_place(logits, self.stream())?, step) {
             (Some(matrix), _) => Ok(matrix),
             (None, Some(step)) => {
@@ -308,25 +340,10 @@ impl CudaSampler {
         }
     }
 
-    fn queue(
-        &self,
-        pass: u32,
-        matrix: sys::logitguard_matrix,
-        processed: sys::logitguard_matrix,
-    ) -> Result<()> {
-        let args = sys::logitguard_sample_args {
-            matrix,
-            processed,
-            pass,
-            step: self.step.pointer(0),
-            scratch: self.scratch.pointer(0),
-            last_tokens: self.tokens.pointer(0),
-            zero_ids: if self.zero_ids.size() == 0 { std::ptr::null() } else { self.zero_ids.pointer(0) },
-            accepted: self.tokens.pointer(4 * self.config.max_rows()),
-        };
+    fn queue(&self, args: &sys::logitguard_sample_args) -> Result<()> {
         // SAFETY: `launch` has a bound context and has checked the logits. Every buffer was sized for `max_rows`.
         unsafe {
-            sys::logitguard_sample(&args, &self.workspace.addresses(), &self.grid, self.stream().as_raw())
+            sys::logitguard_sample(args, &self.workspace.addresses(), &self.grid, self.stream().as_raw())
         }
         .during("launching a step")
     }
@@ -334,7 +351,7 @@ impl CudaSampler {
     /// Queues the readback, and returns the index of the buffers that will hold it.
     pub fn collect(&mut self) -> Result<usize> {
         let (index, buffers) = (self.current, &mut self.buffers[self.current]);
-        let size = 4 * buffers.result_words();
+        let size = 4 * (buffers.result_words() + buffers.report_words);
         // SAFETY: the results are read or grown only after a `wait` for these buffers.
         unsafe { self.results.read_back(&mut buffers.results, size) }?;
         buffers.fence()?;
@@ -356,9 +373,23 @@ impl CudaSampler {
         Ok(count == 0 || (0..count).any(|index| buffers.result(index).is_some()))
     }
 
+    /// Whether the step in `buffers`, which has been waited for, was not run because the ranks disagree.
+    pub fn ranks_disagree(&self, buffers: usize) -> bool {
+        self.buffers[buffers].report().first() == Some(&self.buffers[buffers].stamp)
+    }
+
+    fn name_ranks(&self, buffers: &StepBuffers, index: usize, result: &mut SpanResult) {
+        if let Some(shards) = &self.shards {
+            let first_row = buffers.places[index].rows.start;
+            result.name_ranks(shards.layout.ranks(), |number| {
+                reported_ranks(buffers.report(), first_row + number)
+            });
+        }
+    }
+
     /// The rows of span `index` of the step in `buffers`.
     pub fn rows(&self, buffers: usize, index: usize) -> usize {
-        self.buffers[buffers].places[index].rows
+        self.buffers[buffers].places[index].rows.len()
     }
 
     /// Applies the result of span `index` of the step in `buffers`, which has been waited for.
@@ -375,6 +406,7 @@ impl CudaSampler {
             config,
             result,
         );
+        self.name_ranks(&self.buffers[buffers], index, result);
         if let (1.., Some((incident, has_processed))) = (result.rows_judged, results::incident(packed)) {
             let place = (&self.incidents, incidents::offset(config, buffers, incident));
             // The fault is reported even if its row cannot be fetched.
@@ -391,5 +423,6 @@ impl CudaSampler {
         let buffers = &self.buffers[buffers];
         let Some(packed) = buffers.result(index) else { return result.refute(&mut None) };
         results::apply_score(packed, buffers.scored_top, buffers.probes, &self.config, result);
+        self.name_ranks(buffers, index, result);
     }
 }

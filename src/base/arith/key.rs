@@ -37,6 +37,15 @@ impl Key {
         Self::new(value, TokenId::MAX)
     }
 
+    /// For a message. 0 is below every key.
+    pub const fn to_bits(self) -> u64 {
+        self.0
+    }
+
+    pub const fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+
     /// The cut that keeps all that ranks before this key.
     #[inline(always)]
     pub const fn above(self) -> Self {

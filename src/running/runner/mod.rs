@@ -97,7 +97,7 @@ impl<M: Model> Runner<M> {
     /// no canary: see [`watched`](Self::watched).
     ///
     /// # Errors
-    /// [`Error::Invalid`] if the sampler's vocabulary or context exceeds the model's;
+    /// [`Error::Invalid`] if the sampler's vocabulary or context exceeds the model's; [`Error::Usage`] if it is sharded;
     /// [`Error::Model`] if the cache cannot be had; otherwise as [`CounterLogger::from_env`].
     pub fn new(model: M, sampler: Sampler, kv: KvLayout) -> Result<Self> {
         Self::allocating(model, sampler, kv, kv, HealthConfig::new())
@@ -113,6 +113,11 @@ impl<M: Model> Runner<M> {
         let (spec, config) = (model.spec(), sampler.config());
         check_range("the sampler's vocab_size", config.vocab_size(), 1..=spec.vocab_size())?;
         check_range("the sampler's max_seq_len", config.max_seq_len(), 1..=spec.max_seq_len())?;
+        if sampler.is_sharded() {
+            return Err(Error::Usage(
+                "a runner needs whole rows: drive a sharded sampler from your own loop",
+            ));
+        }
         let counter_logger = CounterLogger::from_env()?;
         contained(|| model.allocate_kv(whole_kv)).map_err(Error::Model)?;
         let (inputs, unreported) = Default::default();

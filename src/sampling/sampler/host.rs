@@ -9,12 +9,14 @@ use super::step::CurrentStep;
 use crate::backend::Backend;
 use crate::backend::counters::Counted;
 use crate::backend::host::{Host, StepRows};
+use crate::backend::shards::host::HostShards;
 use crate::base::{Error, Result};
 use crate::logits::Logits;
 use crate::rules::config::SamplerConfig;
 
 pub(super) struct HostBackend {
     host: Host,
+    pub shards: Option<HostShards>,
     config: SamplerConfig,
     pool: ResultsPool,
     /// The results of the step that has been launched and not collected.
@@ -24,7 +26,7 @@ pub(super) struct HostBackend {
 impl HostBackend {
     pub fn new(backend: Backend, config: &SamplerConfig) -> Result<Self> {
         let host = Host::new(backend, config.threads(), config.vocab_size())?;
-        Ok(Self { host, config: config.clone(), pool: ResultsPool::default(), launched: None })
+        Ok(Self { host, shards: None, config: config.clone(), pool: ResultsPool::default(), launched: None })
     }
 }
 
@@ -45,14 +47,19 @@ impl StepBackend for HostBackend {
         processed: Option<Logits<'_>>,
     ) -> Result<bool> {
         let checked = step.prepared()?;
-        raw.check(checked.rows, self.config.vocab_size())?;
-        processed
-            .map_or(Ok(()), |processed| processed.check_processed(checked.rows, self.config.vocab_size()))?;
+        let width = self.shards.as_ref().map_or(self.config.vocab_size(), |shards| shards.layout.own().len());
+        raw.check(checked.rows, width)?;
+        processed.map_or(Ok(()), |processed| processed.check_processed(checked.rows, width))?;
         let logits = StepRows { raw: raw.on_host()?, processed: processed.map(Logits::on_host).transpose()? };
-        let (shared, mut results) = self.pool.blank(&step.slots, checked.scored.len());
-        slots.lend(&step.slots, |requests| {
-            self.host.sample(&self.config, checked, logits, requests, &mut results.spans);
-        });
+        let (shared, mut results) = self.pool.blank(step);
+        let (host, config, spans) = (&mut self.host, &self.config, &mut results.spans);
+        slots.lend(&step.slots, |requests| match &mut self.shards {
+            Some(shards) => shards.sample((host, config), checked, logits, requests, spans),
+            None => {
+                host.sample(config, checked, logits, requests, spans);
+                Ok(())
+            }
+        })?;
         shared.get_or_init(|| results);
         self.launched = Some(shared);
         Ok(true)

@@ -12,6 +12,7 @@ mod outcome;
 mod query;
 mod results;
 mod score;
+mod shards;
 mod slots;
 mod step;
 mod submit;
@@ -32,6 +33,7 @@ use crate::rules::request::{Fingerprint, Request};
 use crate::rules::state::RequestState;
 use backend::StepBackend;
 use host::HostBackend;
+use shards::Sharding;
 use slots::Slots;
 use step::{CurrentStep, Phase};
 
@@ -64,6 +66,7 @@ pub struct Sampler {
     backend: Box<dyn StepBackend>,
     slots: Slots,
     step: CurrentStep,
+    shards: Option<Sharding>,
 }
 
 impl Sampler {
@@ -91,7 +94,15 @@ impl Sampler {
 
     fn on(backend: impl StepBackend, kind: Backend, config: SamplerConfig) -> Self {
         let (slots, step) = Default::default();
-        Self { id: crate::base::unique(), config, kind, backend: Box::new(backend), slots, step }
+        Self {
+            id: crate::base::unique(),
+            config,
+            kind,
+            backend: Box::new(backend),
+            slots,
+            step,
+            shards: None,
+        }
     }
 
     /// The settings.
@@ -115,7 +126,8 @@ impl Sampler {
     /// [`Error::Invalid`] for a parameter out of range or an id past the vocabulary;
     /// [`Error::PromptTooLong`]; [`Error::SlotsFull`]; [`Error::Device`].
     pub fn admit(&mut self, params: &SamplingParams, prompt: &[TokenId]) -> Result<Slot> {
-        self.insert(RequestState::new(params.clone(), prompt))
+        let params = self.with_shared_seed(params).unwrap_or_else(|| params.clone());
+        self.insert(RequestState::new(params, prompt))
     }
 
     /// Gives a slot to a request that was released, here or by another sampler.
@@ -251,6 +263,7 @@ impl Sampler {
         self.check_unprepared(slot)?;
         self.backend.catch_up(&mut self.slots, slot)?;
         self.backend.evict(slot)?;
+        self.shards.iter_mut().for_each(|shards| shards.forget(slot));
         let request = self.slots.get(slot)?;
         change(request, &self.config)?;
         request.last_fingerprint = Fingerprint::default();

@@ -12,6 +12,7 @@ use crate::backend::logprobs::Logprobs;
 use crate::backend::row::Verdict;
 use crate::backend::step::SpanResult;
 use crate::backend::witness::Witness;
+use crate::base::ranks::Ranks;
 use crate::base::{Error, TokenId};
 use crate::rules::end::{End, Fault, Finish};
 
@@ -137,7 +138,7 @@ impl Outcome {
 
     /// One entry for each new token, or none unless the step [has them](super::Step::with_witnesses).
     pub fn witnesses(&self) -> &[Witness] {
-        &self.result().witnesses
+        if self.shared.wait().has_witnesses { &self.result().witnesses } else { &[] }
     }
 
     /// How the request ended, if it has.
@@ -166,6 +167,12 @@ impl Outcome {
     /// Whether any of those rows held NaN or +inf, or failed a row check.
     pub fn is_corrupted(&self) -> bool {
         self.result().corrupted
+    }
+
+    /// Under a [sharded](crate::shards) sampler, the ranks whose parts of those raw rows were corrupt. A flat or stale
+    /// row names them all.
+    pub fn corrupt_ranks(&self) -> Ranks {
+        self.result().corrupt_ranks
     }
 
     /// The row on which the request faulted in this step, if the sampler keeps such rows.

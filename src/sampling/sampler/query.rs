@@ -118,7 +118,13 @@ impl Sampler {
         // A capture would keep the slot from being freed.
         self.backend.check_uncaptured()?;
         let (history, position) = query.known_history(self.config.vocab_size());
-        let mut request = Request::for_one_token(query.params, &history, position, &self.config)?;
+        let seeded = self.with_shared_seed(query.params);
+        let mut request = Request::for_one_token(
+            seeded.as_ref().unwrap_or(query.params),
+            &history,
+            position,
+            &self.config,
+        )?;
         request.state.child_index = query.child_index;
         let (slots, redraws) = ([self.slots.insert(request)], [query.redraws]);
         let step = Step::new(&slots).with_edits(query.edits).with_redraws(&redraws);

@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::slots::Slot;
+use super::step::CurrentStep;
 use crate::backend::step::SpanResult;
 use crate::base::Error;
 
@@ -21,6 +22,7 @@ pub(super) type SharedResults = OnceLock<StepResults>;
 pub(super) struct StepResults {
     pub slots: Vec<Slot>,
     pub scored: usize,
+    pub has_witnesses: bool,
     /// One for each slot, then one for each scored row, and perhaps spare ones.
     pub spans: Vec<SpanResult>,
     /// Why the step has no outcomes. The one wait for it takes this.
@@ -31,8 +33,9 @@ pub(super) struct StepResults {
 pub(super) struct ResultsPool(Vec<Arc<SharedResults>>);
 
 impl ResultsPool {
-    /// An empty cell that no one else holds, and the results to fill and put in it for a step of `slots`.
-    pub fn blank(&mut self, slots: &[Slot], scored: usize) -> (Arc<SharedResults>, StepResults) {
+    /// An empty cell that no one else holds, and the results to fill and put in it for `step`.
+    pub fn blank(&mut self, step: &CurrentStep) -> (Arc<SharedResults>, StepResults) {
+        let (slots, scored) = (&step.slots, step.checked.scored.len());
         let reused = self.0.iter_mut().find_map(|shared| {
             let results = Arc::get_mut(shared)?.take();
             Some((Arc::clone(shared), results.unwrap_or_default()))
@@ -47,7 +50,7 @@ impl ResultsPool {
         });
         slots.clone_into(&mut results.slots);
         results.spans.resize_with(results.spans.len().max(slots.len() + scored), SpanResult::default);
-        results.scored = scored;
+        (results.scored, results.has_witnesses) = (scored, step.checked.wants_witnesses);
         *results.error.get_mut() = None;
         (shared, results)
     }

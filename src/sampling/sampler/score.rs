@@ -7,6 +7,7 @@ use crate::backend::logprobs::Logprobs;
 use crate::backend::step::SpanResult;
 use crate::backend::witness::Witness;
 use crate::base::Result;
+use crate::base::ranks::Ranks;
 use crate::rules::end::{End, Fault};
 
 /// What a step found for one scored row. See [`Step::with_scored`](super::Step::with_scored).
@@ -36,7 +37,7 @@ impl Score {
     /// The row's witness for the given token, if the step [has them](super::Step::with_witnesses) and the row is no
     /// fault.
     pub fn witness(&self) -> Option<Witness> {
-        self.result().witnesses.first().copied()
+        self.result().witnesses.first().copied().filter(|_| self.shared.wait().has_witnesses)
     }
 
     /// NaN logits in the row.
@@ -47,6 +48,11 @@ impl Score {
     /// Whether the row held NaN or +inf, or failed a row check.
     pub fn is_corrupted(&self) -> bool {
         self.result().corrupted
+    }
+
+    /// As [`Outcome::corrupt_ranks`](super::Outcome::corrupt_ranks).
+    pub fn corrupt_ranks(&self) -> Ranks {
+        self.result().corrupt_ranks
     }
 
     /// What a corrupt row is as a fault, under either policy.

@@ -109,13 +109,13 @@ impl Slots {
 
     /// Lends out the requests of live, distinct `slots` side by side, so that threads can each change
     /// their own. They come back after a panic too.
-    pub fn lend(&mut self, slots: &[Slot], work: impl FnOnce(&mut [Box<Request>])) {
+    pub fn lend<T>(&mut self, slots: &[Slot], work: impl FnOnce(&mut [Box<Request>]) -> T) -> T {
         self.lent.extend(slots.iter().filter_map(|slot| self.places[slot.index()].request.take()));
         let worked = catch_unwind(AssertUnwindSafe(|| work(&mut self.lent)));
         for (slot, request) in slots.iter().zip(self.lent.drain(..)) {
             self.places[slot.index()].request = Some(request);
         }
-        worked.unwrap_or_else(|panic| resume_unwind(panic));
+        worked.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     pub fn place(&mut self, slot: Slot) -> Result<&mut Place> {

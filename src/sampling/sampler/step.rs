@@ -169,8 +169,7 @@ impl<'a> Step<'a> {
         self
     }
 
-    /// Asks for a [`Witness`](crate::Witness) of each row that gives a token or is scored. With row checks on, every
-    /// step has them. Default: no.
+    /// Asks for a [`Witness`](crate::Witness) of each row that gives a token or is scored. Default: no.
     #[must_use]
     pub fn with_witnesses(mut self, witnesses: bool) -> Self {
         self.witnesses = witnesses;

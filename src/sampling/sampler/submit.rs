@@ -88,18 +88,21 @@ impl Sampler {
         self.backend.check_uncaptured()?;
         self.drop_prepared();
         step.into().check(&mut self.slots, &self.config, &mut self.step)?;
+        if let Some(shards) = &mut self.shards {
+            shards.plan(&mut self.step, &mut self.slots, &self.config)?;
+        }
         self.backend.prepare(&self.step, &mut self.slots)?;
         self.step.phase = Phase::Prepared;
         Ok(())
     }
 
     /// Runs the prepared step on `logits`. On a device this only queues kernels, and is the part that
-    /// a graph captures. Under capture it needs no prepared step.
+    /// a graph captures. Under capture it needs no prepared step, unless the sampler is sharded.
     ///
     /// # Errors
     /// [`Error::Shape`] unless there is one row for each of the step's, at least as wide as the
     /// vocabulary; [`Error::Usage`] if no step is prepared, or for memory that the backend cannot
-    /// use; [`Error::Device`].
+    /// use; [`Error::Device`]; [`Error::Ranks`].
     pub fn launch(&mut self, logits: Logits<'_>) -> Result<()> {
         self.launch_rows(logits, None)
     }
@@ -160,7 +163,8 @@ impl Sampler {
     ///
     /// # Errors
     /// [`Error::Usage`] for another sampler's ticket, during a capture, or if the step was left to a
-    /// graph and none ran it. [`Error::Device`], which also fails the step's requests.
+    /// graph and none ran it. [`Error::Device`], which also fails the step's requests. [`Error::Ranks`] if
+    /// the ranks disagreed on a device, which changes no request.
     pub fn wait(&mut self, ticket: Ticket) -> Result<Outcomes> {
         if ticket.sampler != self.id {
             return Err(Error::Usage("the ticket belongs to another sampler"));

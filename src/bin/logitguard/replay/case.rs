@@ -4,10 +4,12 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use logitguard::limits::MAX_VOCAB_SIZE;
 use logitguard::models::read_safetensors_header;
+use logitguard::shards::{Communicator, Threads, even_shard};
 use logitguard::{
     BoxError, DegenerateTokens, Dtype, GrammarMasks, Logits, RequestState, Sampler, SamplerConfig,
     SamplingParams, Slot, Step, ThinkingMarkers, TokenId,
@@ -86,7 +88,7 @@ pub struct Shape {
 
 impl Shape {
     /// What the case recorded wins over the flags.
-    pub fn sampler(&self, args: &SamplerArgs) -> logitguard::Result<Sampler> {
+    pub fn sampler(&self, args: &SamplerArgs, rank: Option<Threads>) -> logitguard::Result<Sampler> {
         let config = SamplerConfig::new(self.vocab_size).with_eos_token_ids(self.eos_token_ids.clone());
         let mut config = args.configure(config.with_max_kept(self.vocab_size));
         if let Some(Degenerate { token_ids, run_length, pinned }) = self.degenerate.clone() {
@@ -102,8 +104,25 @@ impl Shape {
             config = config.with_row_checks(true).with_zero_token_ids(zero_token_ids);
         }
         let nan_policy = self.on_nan.map_or(config.nan_policy(), Into::into);
-        Sampler::new(args.backend(), config.with_nan_policy(nan_policy))
+        let config = config.with_nan_policy(nan_policy);
+        let Some(threads) = rank else { return Sampler::new(args.backend(), config) };
+        let ids = even_shard(self.vocab_size, threads.rank(), threads.ranks());
+        Sampler::sharded(args.backend(), config.with_threads(1), ids, threads)
     }
+}
+
+/// The part of `rows` rows, each `width` wide, that begins with the first of `ids`.
+pub fn own_part<'a>(
+    bytes: &'a [u8],
+    dtype: Dtype,
+    rows: usize,
+    width: usize,
+    ids: &Range<usize>,
+) -> logitguard::Result<Logits<'a>> {
+    let skipped = if ids.is_empty() || rows == 0 { 0 } else { ids.start };
+    let part =
+        Logits::from_bytes(bytes.get(skipped * dtype.size()..).unwrap_or_default(), dtype, rows, width)?;
+    part.with_width(ids.len())
 }
 
 pub struct Case {
@@ -128,8 +147,10 @@ impl Case {
         let vocab_size = sampler.config().vocab_size();
         let only_last =
             (0..vocab_size.div_ceil(32) as u32).map(|word| u32::from(word == last / 32) << (last % 32));
-        let (mask, logits) =
-            (Vec::from_iter(only_last), Logits::from_bytes(row, *dtype, 1, row.len() / dtype.size())?);
+        let (mask, logits) = (
+            Vec::from_iter(only_last),
+            own_part(row, *dtype, 1, row.len() / dtype.size(), &sampler.shard())?,
+        );
         let slots = [sampler.resume(&self.state.clone().with_output(earlier))?];
         let ticket =
             sampler.submit(logits, Step::new(&slots).with_masks(GrammarMasks::new(&mask, mask.len())));

@@ -5,9 +5,9 @@ mod case;
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use logitguard::{
-    Edit, GrammarMasks, Logits, Outcome, Sampler, SamplerConfig, SamplingParams, Step, TokenId,
-};
+use logitguard::limits::MAX_RANKS;
+use logitguard::shards::Threads;
+use logitguard::{Edit, GrammarMasks, Outcome, Sampler, SamplerConfig, SamplingParams, Step, TokenId};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -15,7 +15,7 @@ use crate::failure::{Exit, Failure, LineError, Status};
 use crate::jsonl::{self, Lines};
 use crate::misplaced::Misplaced;
 use crate::setup::SamplerArgs;
-use case::{Case, CaseReader, Shape};
+use case::{Case, CaseReader, Shape, own_part};
 
 /// Cases that are read at a time, to be sorted into steps by their shape.
 const WINDOW: usize = 256;
@@ -24,11 +24,14 @@ const WINDOW: usize = 256;
 pub struct Args {
     /// JSON Lines of cases ("-" is standard input)
     file: PathBuf,
+    /// Split each row evenly over this many ranks, which are threads; the output is the same
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MAX_RANKS as i64))]
+    shards: Option<u16>,
     #[command(flatten)]
     sampler: SamplerArgs,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Clone, Default, Serialize)]
 struct OutputLine {
     name: Value,
     token: Option<TokenId>,
@@ -40,6 +43,8 @@ struct OutputLine {
     token_logprobs: Option<Vec<(TokenId, f32)>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     kept: Option<Vec<TokenId>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    corrupt_ranks: Vec<usize>,
     error: Option<LineError>,
     #[serde(skip)]
     number: usize,
@@ -68,7 +73,10 @@ pub fn run(args: &Args) -> Exit {
             outputs.push(output);
         }
         for (shape, cases) in by_shape {
-            sample(&args.sampler, &shape, &cases, &mut outputs)?;
+            match args.shards {
+                None => sample((&args.sampler, None), &shape, &cases, &mut outputs)?,
+                Some(ranks) => sample_in_shards((&args.sampler, ranks.into()), &shape, &cases, &mut outputs)?,
+            }
         }
         for mut output in outputs {
             if let Some(error) = &mut output.error {
@@ -80,14 +88,34 @@ pub fn run(args: &Args) -> Exit {
     Ok(status)
 }
 
-/// Samples cases of one shape. Each comes with the index of its output.
-fn sample(
-    args: &SamplerArgs,
+/// As [`sample`], on a thread for each rank. The outputs are rank 0's.
+fn sample_in_shards(
+    (args, ranks): (&SamplerArgs, usize),
     shape: &Shape,
     cases: &[(usize, Case)],
     outputs: &mut [OutputLine],
 ) -> Result<(), Failure> {
-    let mut sampler = match shape.sampler(args) {
+    std::thread::scope(|scope| {
+        let mut group = Threads::group(ranks);
+        for threads in group.drain(1..) {
+            let mut unused = vec![OutputLine::default(); outputs.len()];
+            // If a rank fails alone, it leaves the group, and rank 0 fails too.
+            std::thread::Builder::new()
+                .spawn_scoped(scope, move || _ = sample((args, Some(threads)), shape, cases, &mut unused))
+                .map_err(logitguard::Error::Thread)?;
+        }
+        sample((args, group.pop()), shape, cases, outputs)
+    })
+}
+
+/// Samples cases of one shape. Each comes with the index of its output.
+fn sample(
+    (args, rank): (&SamplerArgs, Option<Threads>),
+    shape: &Shape,
+    cases: &[(usize, Case)],
+    outputs: &mut [OutputLine],
+) -> Result<(), Failure> {
+    let mut sampler = match shape.sampler(args, rank) {
         Ok(sampler) => sampler,
         Err(error) => {
             cases.iter().for_each(|&(index, _)| outputs[index].error = Some(LineError::refused(&error)));
@@ -117,7 +145,8 @@ fn sample(
         }
         let step = Step::new(&slots).with_masks(GrammarMasks::new(&words, stride).for_rows(&masked));
         let step = step.with_edits(&edits).with_redraws(&redraws);
-        let logits = |bytes, dtype| Logits::from_bytes(bytes, dtype, slots.len(), shape.width);
+        let ids = sampler.shard();
+        let logits = |bytes, dtype| own_part(bytes, dtype, slots.len(), shape.width, &ids);
         let ticket = match shape.raw_dtype {
             Some(raw) => {
                 sampler.submit_processed(logits(&raw_rows, raw)?, logits(&rows, shape.dtype)?, step)?
@@ -133,7 +162,8 @@ fn sample(
 
 impl OutputLine {
     fn fill(&mut self, outcome: &Outcome, params: &SamplingParams) {
-        self.nan_count = outcome.nan_count();
+        (self.nan_count, self.corrupt_ranks) =
+            (outcome.nan_count(), outcome.corrupt_ranks().iter().collect());
         match outcome.tokens() {
             Err(fault) => self.error = Some(fault.into()),
             Ok([]) => self.error = Some(LineError::refused("output_token_ids already reaches max_tokens")),

@@ -72,7 +72,7 @@ impl Scenario {
         let (mut tickets, mut outcomes) = (VecDeque::new(), Vec::new());
         for (index, inputs) in self.steps.iter().enumerate() {
             let owners: Vec<_> = inputs.owners.iter().map(|owner| owner.map(|index| slots[index])).collect();
-            let mut step = Step::sparse(&owners).with_drafts(&inputs.drafts);
+            let mut step = Step::sparse(&owners).with_drafts(&inputs.drafts).with_witnesses(index % 2 == 1);
             if !inputs.masks.is_empty() {
                 step = step.with_masks(GrammarMasks::new(&inputs.masks, inputs.mask_stride()));
             }

@@ -116,7 +116,8 @@ impl StepBackend for CudaBackend {
     ) -> Result<bool> {
         let bound = self.cuda.stream().bind()?;
         let capturing = self.cuda.stream().is_capturing(&bound)?;
-        self.cuda.launch(&bound, if capturing { None } else { Some(step.prepared()?) }, raw, processed)?;
+        let step = (!capturing || self.cuda.shards.is_some()).then(|| step.prepared()).transpose()?;
+        self.cuda.launch(&bound, (step, capturing), raw, processed)?;
         Ok(!capturing)
     }
 

@@ -5,14 +5,16 @@ mod known_answer;
 mod unread;
 
 use std::any::Any;
+use std::ops::Range;
 
 use super::Sampler;
 use super::masks::GrammarMasks;
+use super::shards::Sharding;
 use super::step::{Edits, Step, Words};
 use crate::backend::Backend;
-use crate::backend::cuda::CudaSampler;
+use crate::backend::cuda::{CudaSampler, DeviceShards};
 use crate::base::{Error, Result, TokenId};
-use crate::cuda::{DeviceSlice, Stream};
+use crate::cuda::{DeviceCommunicator, DeviceSlice, Stream};
 use crate::rules::config::SamplerConfig;
 use backend::CudaBackend;
 
@@ -33,6 +35,27 @@ impl Sampler {
         config.validate()?;
         known_answer::check(stream)?;
         Self::cuda_unchecked(config, stream)
+    }
+
+    /// As [`sharded`](Self::sharded), with the exchanges queued on `stream`: the host waits for none of them.
+    ///
+    /// A graph serves one [plan](Self::exchange_plan). So [`prepare`](Self::prepare) a step first; if its plan is
+    /// new, capture [`launch`](Self::launch), on every rank; then run that plan's graph, and [`collect`](Self::collect).
+    ///
+    /// # Errors
+    /// As `sharded` and [`cuda`](Self::cuda).
+    pub fn cuda_sharded(
+        config: SamplerConfig,
+        stream: &Stream,
+        ids: Range<usize>,
+        communicator: impl DeviceCommunicator,
+    ) -> Result<Self> {
+        let shards = DeviceShards::new(&config, stream, ids, communicator)?;
+        known_answer::check(stream)?;
+        let (sharding, mut backend) =
+            (Sharding::new(shards.layout.clone()), CudaBackend::new(stream, &config)?);
+        backend.cuda.shards = Some(shards);
+        Ok(Self { shards: Some(sharding), ..Self::on(backend, Backend::Cuda, config) })
     }
 
     fn cuda_unchecked(config: SamplerConfig, stream: &Stream) -> Result<Self> {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::backend::cuda::CudaSampler;
+use crate::backend::shards::host::DISAGREEMENT;
 use crate::base::{Error, Result};
 use crate::cuda::Bound;
 use crate::rules::end::{End, Fault};
@@ -34,7 +35,7 @@ impl UnreadStep {
                 newest: (step.number, span.rows.start),
             };
         }
-        let (shared, results) = pool.blank(&step.slots, step.checked.scored.len());
+        let (shared, results) = pool.blank(step);
         Self { buffers, launched, shared, results }
     }
 
@@ -46,6 +47,7 @@ impl UnreadStep {
             Err(error) => (Err(error), None),
         };
         *self.results.error.get_mut() = match ran {
+            Ok(_) if cuda.ranks_disagree(self.buffers) => Some(Error::Ranks(DISAGREEMENT.into())),
             // Only a graph can fail to run a step by the caller's mistake.
             Ok(false) if !self.launched => Some(Error::Usage(
                 "no kernel ran the step: launch it, or a graph of its batch size, before collect",

@@ -1,0 +1,238 @@
+//! A sharded step on the device: launches of one kernel, with the [exchanges](crate::backend::shards::plan) between.
+
+use parking_lot::Mutex;
+
+use super::MAX_STEPS;
+use crate::backend::shards::Communicator;
+use crate::backend::shards::digest::Digest;
+use crate::backend::shards::layout::{Layout, exchange_failed};
+use crate::backend::shards::plan::KEYS;
+use crate::backend::step::CheckedStep;
+use crate::base::ranks::Ranks;
+use crate::base::{BoxError, Result, contained};
+use crate::cuda::driver::During;
+use crate::cuda::memory::{DeviceBuffer, Pinned};
+use crate::cuda::{DeviceCommunicator, DeviceSlice, DeviceSliceMut, Stream, sys};
+use crate::logits::Dtype;
+use crate::rules::config::SamplerConfig;
+
+const _: () = assert!(KEYS == sys::LOGITGUARD_SHARD_KEYS as usize);
+
+pub(crate) struct DeviceShards {
+    pub layout: Layout,
+    stream: Stream,
+    communicator: Mutex<Box<dyn DeviceCommunicator>>,
+    starts: DeviceBuffer,
+    /// A `logitguard_shard_step` and its routes, and where each step's are staged.
+    step: DeviceBuffer,
+    staged: Vec<Pinned>,
+    /// What a launch needs by its plan. The last is in use. Graphs may still point to the others, which it has
+    /// outgrown, and which together are smaller.
+    rooms: Vec<DeviceBuffer>,
+}
+
+/// The words that a step's results end in: its stamp if the ranks disagree, and then each row's corrupt ranks.
+pub(super) fn report_words(rows: usize) -> usize {
+    1 + 4 * rows
+}
+
+pub(super) fn reported_ranks(report: &[u32], row: usize) -> Ranks {
+    Ranks(bytemuck::pod_read_unaligned(bytemuck::cast_slice(&report[report_words(row)..][..4])))
+}
+
+/// Exchanges `size` bytes at `at` in `buffer`, for all ranks' right behind them.
+fn exchange(
+    communicator: &mut dyn DeviceCommunicator,
+    buffer: &DeviceBuffer,
+    (at, size): (usize, usize),
+    stream: &Stream,
+) -> Result<()> {
+    contained(|| {
+        let (own, all) = (buffer.slice(at, size), buffer.slice::<u8>(at + size, size * communicator.ranks()));
+        // SAFETY: the buffer is ours, the two ranges lie apart, and it is freed in the order of the stream.
+        communicator.all_gather(
+            &own,
+            &mut unsafe { DeviceSliceMut::from_raw(all.as_raw(), all.len()) },
+            stream,
+        )
+    })
+    .map_err(exchange_failed)
+}
+
+impl DeviceShards {
+    pub fn new(
+        config: &SamplerConfig,
+        stream: &Stream,
+        ids: std::ops::Range<usize>,
+        mut communicator: impl DeviceCommunicator,
+    ) -> Result<Self> {
+        let _bound = stream.bind_uncaptured()?;
+        let layout =
+            Layout::agree(config, (ids, true), (communicator.rank(), communicator.ranks()), |own, all| {
+                let buffer = DeviceBuffer::unpooled(stream, own.len() + all.len())?;
+                buffer.write(0, own)?;
+                exchange(&mut communicator, &buffer, (0, own.len()), stream)?;
+                buffer.read(own.len(), all)
+            })?;
+        // SAFETY: the context is current.
+        unsafe { sys::logitguard_shard_init() }.during("loading the kernels")?;
+        let size =
+            size_of::<sys::logitguard_shard_step>() + config.max_rows() * size_of::<sys::logitguard_route>();
+        let (starts, step) =
+            (DeviceBuffer::new(stream, 4 * layout.starts.len())?, DeviceBuffer::new(stream, size)?);
+        step.zero(size)?;
+        starts.write(0, &layout.starts)?;
+        Ok(Self {
+            layout,
+            stream: stream.clone(),
+            communicator: Mutex::new(Box::new(communicator)),
+            starts,
+            step,
+            staged: (0..MAX_STEPS).map(|_| Pinned::new(stream, size)).collect::<Result<_>>()?,
+            rooms: Vec::new(),
+        })
+    }
+
+    /// Uploads the plan of `step`, whose report begins at word `report_at` of its results.
+    ///
+    /// # Safety
+    /// The last copy from the staging memory of this `turn` has run.
+    pub(super) unsafe fn prepare(&mut self, step: &CheckedStep, turn: usize, report_at: usize) -> Result<()> {
+        let (head, routes) =
+            self.staged[turn].bytes_mut().split_at_mut(size_of::<sys::logitguard_shard_step>());
+        let (digest, plan) = (step.shards.digest, plan_number(step));
+        head.copy_from_slice(bytemuck::bytes_of(&sys::logitguard_shard_step {
+            digest,
+            plan,
+            report_at: report_at as u64,
+        }));
+        let routes: &mut [sys::logitguard_route] = &mut bytemuck::cast_slice_mut(routes)[..step.rows];
+        for (row, out) in routes.iter_mut().enumerate() {
+            let route = step.shards.route(row, false);
+            out.gathered = route.gathered.map_or(sys::LOGITGUARD_NONE, |number| number as u32);
+            out.description_at = route.description_at as u32;
+        }
+        let size = head.len() + size_of_val(routes);
+        // SAFETY: the caller has promised it.
+        unsafe { self.step.upload(0, &self.staged[turn], 0..size) }
+    }
+
+    /// Queues all of `step` but the sampling of its gathered rows. If it has any, this returns the arguments for that.
+    /// In `sample`, the matrices are this rank's parts.
+    pub(super) fn launch(
+        &mut self,
+        step: &CheckedStep,
+        (mut sample, workspace): (sys::logitguard_sample_args, sys::logitguard_workspace),
+        (raw, processed): (Dtype, Option<Dtype>),
+    ) -> Result<Option<sys::logitguard_sample_args>> {
+        let (plan, vocab_size, ranks) =
+            (step.shards.plan(processed.is_some()), self.layout.vocab_size(), self.layout.ranks());
+        let (words, mut end) = (plan.words(raw, processed), 0usize);
+        let mut take = |bytes: usize| {
+            let at = end.next_multiple_of(256);
+            end = at + bytes;
+            at
+        };
+        let whole_values = if plan.gathered_rows > 0 { plan.rows * vocab_size } else { 0 };
+        let wholes = [Some(raw), processed].map(|dtype| take(whole_values * dtype.map_or(0, Dtype::size)));
+        let messages = words.map(|words| take(8 * words * (1 + ranks)));
+        // SAFETY: it is a pure function.
+        let rows = take(plan.rows * unsafe { sys::logitguard_shard_row_size() } as usize);
+        let (gathered_rows, adjusted) = (take(4 * plan.rows), take(4 * plan.rows * self.layout.own().len()));
+        let largest = self.rooms.last().map_or(0, DeviceBuffer::size);
+        if largest < end {
+            // Outside the stream's order, so that it works under capture too.
+            self.rooms.push(DeviceBuffer::unpooled(&self.stream, end.max(2 * largest))?);
+        }
+        let room = &self.rooms[self.rooms.len() - 1];
+        let (own, own_processed) = (sample.matrix, sample.processed);
+        for (matrix, at) in [&mut sample.matrix, &mut sample.processed].into_iter().zip(wholes) {
+            (matrix.data, matrix.stride, matrix.width) =
+                (room.pointer(at), vocab_size as u64, vocab_size as u32);
+        }
+        let mut args = sys::logitguard_shard_args {
+            sample,
+            own,
+            own_processed,
+            step: self.step.pointer(0),
+            plan: plan_number(step),
+            starts: self.starts.pointer(0),
+            rank: self.layout.rank as u32,
+            ranks: ranks as u32,
+            head_words: plan.head_words as u32,
+            gathers_all: step.shards.gathers_all(processed.is_some()).into(),
+            // Never 0 for rows that are there, since some shard has an id.
+            part_words: [Some(raw), processed].map(|dtype| dtype.map_or(0, |it| plan.part_words(it)) as u32),
+            words: words.map(|words| words as u64),
+            sent: messages.map(|at| room.pointer(at)),
+            received: std::array::from_fn(|index| {
+                room.pointer::<u64>(messages[index] + 8 * words[index]).cast_const()
+            }),
+            rows: room.pointer(rows),
+            gathered_rows: room.pointer(gathered_rows),
+            adjusted: room.pointer(adjusted),
+            first_stage: 0,
+            last_stage: 0,
+        };
+        room.zero_at(messages[0], 8)?;
+        for stage in (0..=words.len()).filter(|&stage| words.get(stage) != Some(&0)) {
+            args.last_stage = stage as u32;
+            // SAFETY: the context is bound, the logits have been checked, and the room fits the plan.
+            unsafe { sys::logitguard_shard_stages(&args, &workspace, self.stream.as_raw()) }
+                .during("launching a step")?;
+            if let Some(&words) = words.get(stage) {
+                exchange(
+                    &mut **self.communicator.get_mut(),
+                    room,
+                    (messages[stage], 8 * words),
+                    &self.stream,
+                )?;
+            }
+            args.first_stage = args.last_stage + 1;
+        }
+        Ok((plan.gathered_rows > 0)
+            .then_some(sys::logitguard_sample_args { only_rows: args.gathered_rows, ..sample }))
+    }
+}
+
+/// Tells the steps that one graph serves from those that it does not.
+fn plan_number(step: &CheckedStep) -> u64 {
+    Digest::of_debug(&step.shards.plan(false)).0
+}
+
+/// Takes each exchange through the host, and so waits for the stream.
+pub(crate) struct ThroughHost<C> {
+    communicator: C,
+    bytes: Vec<u8>,
+}
+
+impl<C> ThroughHost<C> {
+    pub fn new(communicator: C) -> Self {
+        Self { communicator, bytes: Vec::new() }
+    }
+}
+
+impl<C: Communicator> DeviceCommunicator for ThroughHost<C> {
+    fn rank(&self) -> usize {
+        self.communicator.rank()
+    }
+
+    fn ranks(&self) -> usize {
+        self.communicator.ranks()
+    }
+
+    fn all_gather(
+        &mut self,
+        own: &DeviceSlice<'_, u8>,
+        all: &mut DeviceSliceMut<'_, u8>,
+        stream: &Stream,
+    ) -> Result<(), BoxError> {
+        let _bound = stream.bind_uncaptured()?;
+        self.bytes.resize(own.len() + all.len(), 0);
+        let (sent, received) = self.bytes.split_at_mut(own.len());
+        // SAFETY: the slice is borrowed, and has that many bytes.
+        unsafe { own.data().read(stream, 0, sent) }?;
+        self.communicator.all_gather(sent, received)?;
+        Ok(all.write(stream, received)?)
+    }
+}

@@ -1,0 +1,187 @@
+//! The kernel of sharded steps, on inputs in device memory. tests/sampler/shards.rs holds it to the unsharded bits.
+
+use logitguard::cuda::{DeviceCommunicator, DeviceSlice, DeviceSliceMut, Stream};
+use logitguard::shards::{Communicator, Threads, even_shard};
+use logitguard::{
+    BoxError, DrawMethod, Error, GrammarMasks, Logits, Sampler, SamplerConfig, SamplingParams, Step,
+    ThinkingMarkers, ThinkingParams,
+};
+
+use crate::common::cuda::Device;
+use crate::{real_rows, seen};
+
+const WIDTH: usize = 700;
+
+/// A lone rank, whose exchange is a copy that can be captured.
+struct Alone;
+
+impl DeviceCommunicator for Alone {
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn ranks(&self) -> usize {
+        1
+    }
+
+    #[allow(unsafe_code)]
+    fn all_gather(
+        &mut self,
+        own: &DeviceSlice<'_, u8>,
+        all: &mut DeviceSliceMut<'_, u8>,
+        stream: &Stream,
+    ) -> Result<(), BoxError> {
+        // SAFETY: the two are equally long, and outlive the work on the stream.
+        unsafe {
+            cudarc::driver::result::memcpy_dtod_async(
+                all.as_raw(),
+                own.as_raw(),
+                own.len(),
+                stream.as_raw().cast(),
+            )
+        }
+        .unwrap();
+        Ok(())
+    }
+}
+
+fn config() -> SamplerConfig {
+    SamplerConfig::new(WIDTH)
+        .with_max_slots(8)
+        .with_max_rows(8)
+        .with_row_checks(true)
+        .with_thinking_markers(ThinkingMarkers::new([1], [2]))
+}
+
+#[test]
+fn each_way_of_a_sharded_row_gives_the_cpus_bits_on_a_small_grid() {
+    let Some(device) = Device::open() else { return };
+    let params = SamplingParams::new().with_seed(2).with_logprobs(2);
+    for params in [
+        params
+            .clone()
+            .with_top_k(64)
+            .with_repetition_penalty(1.5)
+            .with_logit_bias((0..WIDTH as u32).step_by(3).map(|id| (id, 2.0))),
+        params.clone().with_thinking_params(ThinkingParams::new().with_top_k(3)),
+        params.clone().with_return_entropy(true),
+        params.with_draw(DrawMethod::Gumbel),
+    ] {
+        let samplers =
+            [Sampler::cpu(config()), Sampler::cuda_sharded(config(), &device.stream, 0..WIDTH, Alone)];
+        let [expected, actual] = samplers.map(|sampler| {
+            let (mut sampler, rows) = (sampler.unwrap(), real_rows(0, 2, WIDTH));
+            let slots = [sampler.admit(&params, &[1, 5]).unwrap(); 2];
+            let ticket = sampler
+                .submit(Logits::new(&rows, WIDTH).unwrap(), Step::new(&slots).with_drafts(&[6]))
+                .unwrap();
+            seen(&mut sampler, ticket)
+        });
+        assert_eq!(expected, actual);
+    }
+}
+
+#[test]
+fn a_graph_serves_every_step_of_its_plan_without_a_wait_and_no_other_step() {
+    let Some(device) = Device::open() else { return };
+    let (mut cpu, rows) = (Sampler::cpu(config()).unwrap(), real_rows(0, 2, WIDTH));
+    let (mut sampler, buffer) =
+        (Sampler::cuda_sharded(config(), &device.stream, 0..WIDTH, Alone).unwrap(), device.upload(&rows));
+    let (params, mut graphs) = (SamplingParams::new().with_seed(3), std::collections::HashMap::new());
+    let (top_k, top_p) = (params.clone().with_top_k(9), params.clone().with_top_p(0.9));
+    for pair in [
+        [&top_k, &top_k],
+        [&top_k, &top_p],
+        [&params, &top_k],
+        [&top_p, &top_k],
+        [&top_p, &top_p],
+        [&top_k, &top_k],
+    ] {
+        let twins = pair.map(|params| cpu.admit(params, &[]).unwrap());
+        let ticket = cpu.submit(Logits::new(&rows, WIDTH).unwrap(), &twins).unwrap();
+        let (expected, slots) =
+            (seen(&mut cpu, ticket), pair.map(|params| sampler.admit(params, &[]).unwrap()));
+        sampler.prepare(&slots).unwrap();
+        let plan = sampler.exchange_plan().unwrap();
+        graphs
+            .iter()
+            .filter(|(other, _)| **other != plan)
+            .for_each(|(_, graph): (_, &crate::common::cuda::Graph)| graph.launch());
+        let ticket = sampler.collect().unwrap();
+        assert!(matches!(sampler.wait(ticket), Err(Error::Usage(_))), "another plan's graph ran the step");
+
+        sampler.prepare(&slots).unwrap();
+        let launch = || sampler.launch(Logits::from_device(&buffer.slice(), 2, WIDTH).unwrap()).unwrap();
+        let graph = graphs.entry(plan).or_insert_with(|| device.capture(launch));
+        (0..2).for_each(|_| graph.launch());
+        let ticket = sampler.collect().unwrap();
+        assert_eq!(seen(&mut sampler, ticket), expected);
+        for (slot, twin) in slots.into_iter().zip(twins) {
+            assert_eq!(sampler.release(slot).unwrap(), cpu.release(twin).unwrap());
+        }
+    }
+    assert_eq!(graphs.len(), 4);
+}
+
+/// Ranks that are threads, on streams of their own.
+struct Staged(Threads);
+
+impl DeviceCommunicator for Staged {
+    fn rank(&self) -> usize {
+        self.0.rank()
+    }
+
+    fn ranks(&self) -> usize {
+        self.0.ranks()
+    }
+
+    #[allow(unsafe_code)]
+    fn all_gather(
+        &mut self,
+        own: &DeviceSlice<'_, u8>,
+        all: &mut DeviceSliceMut<'_, u8>,
+        stream: &Stream,
+    ) -> Result<(), BoxError> {
+        use cudarc::driver::result::{memcpy_dtoh_async, memcpy_htod_async};
+        let (mut sent, mut received) = (vec![0u8; own.len()], vec![0; all.len()]);
+        // SAFETY: the sizes agree, and the wait ends the copy.
+        unsafe { memcpy_dtoh_async(&mut sent, own.as_raw(), stream.as_raw().cast()) }.unwrap();
+        stream.synchronize()?;
+        self.0.all_gather(&sent, &mut received)?;
+        // SAFETY: the same.
+        unsafe { memcpy_htod_async(all.as_raw(), &received, stream.as_raw().cast()) }.unwrap();
+        Ok(stream.synchronize()?)
+    }
+}
+
+#[test]
+fn ranks_whose_drafts_masks_or_edits_in_device_memory_differ_get_an_error() {
+    let Some(_) = Device::open() else { return };
+    let work = |threads: Threads| {
+        let (device, rank) = (Device::open().unwrap(), threads.rank());
+        let ids = even_shard(WIDTH, rank, 2);
+        let mut sampler =
+            Sampler::cuda_sharded(config(), &device.stream, ids.clone(), Staged(threads)).unwrap();
+        let slots = [sampler.admit(&SamplingParams::new().with_top_p(0.9), &[]).unwrap(); 2];
+        let rows = real_rows(rank, 2, ids.len());
+        for what in 0..4 {
+            let odd = |case| u32::from(rank == 1 && what == case);
+            let (drafts, masks) = (device.upload(&[odd(0)]), device.upload(&[!odd(1); 2 * 22]));
+            let (edited, tokens, deltas) =
+                (device.upload(&[1]), device.upload(&[odd(2)]), device.upload(&[0.5]));
+            let (drafts, masks, edited, tokens, deltas) =
+                (drafts.slice(), masks.slice(), edited.slice(), tokens.slice(), deltas.slice());
+            let step = Step::new(&slots)
+                .with_device_drafts(&drafts)
+                .with_masks(GrammarMasks::from_device(&masks, 22));
+            let step = step.with_device_edits(&edited, &tokens, &deltas);
+            let result =
+                sampler.submit(Logits::new(&rows, ids.len()).unwrap(), step).and_then(|it| sampler.wait(it));
+            assert_eq!(matches!(result, Err(Error::Ranks(_))), what < 3, "{what}: {result:?}");
+            assert_eq!(sampler.state(slots[0]).unwrap().output().is_empty(), what < 3);
+        }
+    };
+    std::thread::scope(|scope| {
+        Threads::group(2).into_iter().for_each(|threads| _ = scope.spawn(|| work(threads)))
+    });
+}
