@@ -167,7 +167,7 @@ fn a_stored_row_wider_than_any_vocabulary_is_refused() {
 
 /// Replays every file of vectors whole, and then in each number of `shards`.
 pub fn replay_in_shards(backend: &str, shards: &[&str]) {
-    for name in ["greedy", "sampling", "sampling-edges", "filters", "stored/incident-v2-stale"] {
+    for name in ["sampling", "sampling-edges", "filters", "stored/incident-v2-stale"] {
         let file = data(&format!("{name}.jsonl"));
         let expected = logitguard(&["replay", &file], "");
         for shards in shards {

@@ -74,8 +74,9 @@ fn step<'a>(sampler: &mut Sampler, rows: &[f32], step: impl Into<Step<'a>>) -> R
 
 fn scene_config(seed: u64) -> SamplerConfig {
     let mut scene = Scene::new(seed);
-    let (start, end, zeros) = (scene.token(), scene.token(), scene.rng.below(scene.width));
-    let markers = ThinkingMarkers::new([start], [start, end]).with_forced_end([0, start, end]);
+    let (start, zeros) = (scene.token(), scene.rng.below(scene.width));
+    let [end, other] = [1, 2].map(|further| (start + further) % scene.width as TokenId);
+    let markers = ThinkingMarkers::new([start], [end]).with_forced_end([other, end]);
     let config = SamplerConfig::new(scene.width).with_max_slots(4).with_max_rows(20).with_max_logprobs(70);
     let config = config.with_thinking_markers(markers).with_row_checks(scene.rng.one_in(2));
     let config = config
