@@ -15,6 +15,9 @@ mod common;
 mod figures;
 #[path = "gpu/inputs.rs"]
 mod inputs;
+#[cfg(all(feature = "cudarc-0-19", feature = "nccl"))]
+#[path = "../examples/nccl_shards.rs"]
+mod nccl_shards;
 #[path = "gpu/timer.rs"]
 mod timer;
 
@@ -63,6 +66,11 @@ impl Shape {
 }
 
 fn main() {
+    // A program of its own would add a third copy of the kernels to the bundle.
+    #[cfg(all(feature = "cudarc-0-19", feature = "nccl"))]
+    if std::env::args().any(|argument| argument == "--nccl") {
+        return nccl_shards::main().unwrap();
+    }
     let Some(device) = Device::open() else { return };
     let name = device.stream.device_name().unwrap();
     let emulated = name.contains("emulator");

@@ -21,7 +21,8 @@ use logitguard::{BoxError, Logits, Sampler, SamplerConfig, SamplingParams};
 const VOCAB_SIZE: usize = 32_003;
 const ROWS: usize = 2;
 
-fn main() -> Result<(), BoxError> {
+/// The GPU bundle calls this too.
+pub(crate) fn main() -> Result<(), BoxError> {
     // Without a driver cudarc would panic, where this is an error.
     Stream::new(0)?;
     let ranks = CudaContext::device_count()?;
