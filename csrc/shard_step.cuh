@@ -1,7 +1,8 @@
 // The kernel of a sharded step. It is launched before the first exchange, and again after each.
 //
-// Contract: all ranks together do what sample.cu does for whole rows. If their digests differ, no request
-// changes. Rows that are gathered are only judged and put together here, and the usual two kernels follow.
+// Contract: all ranks together do what sample.cu does for whole rows. If their digests differ, or a message
+// lacks its seal, no request changes. Rows that are gathered are only judged and put together here, and the
+// usual two kernels follow.
 //
 // Races: a row belongs to one block. Blocks are ordered only by the boundary between launches, and in the
 // last launch by arrives_last, as in sample_draw. They add to the digest atomically, and the host has zeroed
@@ -18,7 +19,7 @@ using ShardBlock = Selection<SampledView<kDtype>, kStepThreads>;
 // Adds to the step's digest what only the device knows of a row: its position, its draft, its mask and its
 // edits.
 DEVICE void add_to_digest(Partials& partials, const logitguard_shard_args& args, const Request& request,
-                          const BitSet& grammar) {
+                          const BitSet& grammar, bool has_bad_edit) {
   const auto mix = [](uint32_t place, uint64_t word) {
     const uint64_t product =
         (word ^ (blockIdx.x + 1) * 0x9e3779b97f4a7c15ull) * (2 * place + 0xbf58476d1ce4e5b9ull);
@@ -26,9 +27,11 @@ DEVICE void add_to_digest(Partials& partials, const logitguard_shard_args& args,
   };
   const uint32_t vocabulary = args.sample.matrix.width, words = grammar.words ? divide_up(vocabulary, 32) : 0;
   uint64_t sum = 0;
-  if (threadIdx.x == 0)
+  if (threadIdx.x == 0) {
     sum =
         mix(0, uint64_t(request.length()) << 32 | (request.drafted ? request.draft(request.drafted - 1) : 0));
+    sum += mix(~0u >> 1, has_bad_edit);
+  }
   for (uint32_t i = threadIdx.x; i < words; i += kStepThreads)
     sum += mix(1 + i, grammar.word(i) & ~0u >> (i + 1 == words ? -vocabulary % 32 : 0));
   for (uint32_t i = threadIdx.x; i < request.edits.count; i += kStepThreads)
@@ -71,11 +74,32 @@ OUT_OF_LINE void move_parts(const Shard<kDtype>& shard, bool with_processed, boo
   if (with_processed) move(args.own_processed, args.sample.processed);
 }
 
-// Says whether the ranks' digests agree. If not, the results tell the host.
+// The last word of a message. An exchange that is aborted ends without an error, and leaves old bytes or
+// junk.
+DEVICE uint64_t seal(const logitguard_shard_args& args, uint32_t exchange) {
+  return 2 * ((exchange == kHeads ? args.step->digest : args.received[kHeads][0]) + exchange) + 1;
+}
+
+// Seals the message that this launch writes, and wipes the seals of those that last arrived in its place.
+DEVICE void prepare_exchange(const logitguard_shard_args& args, uint32_t exchange) {
+  const uint64_t words = args.words[exchange];
+  if (threadIdx.x == 0) args.sent[exchange][words - 1] = seal(args, exchange);
+  if (threadIdx.x < args.ranks)
+    const_cast<uint64_t*>(args.received[exchange])[(threadIdx.x + 1) * words - 1] = 0;
+}
+
+// Says whether the ranks' digests agree, and all messages so far have their seals. If not, the results tell
+// the host.
 DEVICE bool ranks_agree(const logitguard_shard_args& args) {
   bool agree = true;
-  for (uint32_t rank = 1; rank < args.ranks; rank++)
+  for (uint32_t rank = lane_index(); rank < args.ranks; rank += kWarp) {
     agree &= args.received[kHeads][rank * args.words[kHeads]] == args.received[kHeads][0];
+    for (uint32_t exchange = 0; exchange < args.first_stage; exchange++) {
+      const uint64_t words = args.words[exchange];
+      agree &= words == 0 || args.received[exchange][(rank + 1) * words - 1] == seal(args, exchange);
+    }
+  }
+  agree = __all_sync(kAllLanes, agree);
   if (!agree && blockIdx.x == 0 && threadIdx.x == 0)
     reinterpret_cast<uint32_t*>(args.sample.step->results)[args.step->report_at] = args.sample.step->number;
   return agree;
@@ -123,6 +147,7 @@ __global__ void __launch_bounds__(kStepThreads, 1) shard_step(const __grid_const
         args.step->digest + 4 * args.own.dtype + (args.part_words[1] ? 1 + args.own_processed.dtype : 0) * 16;
     atomicAdd(reinterpret_cast<unsigned long long*>(args.sent[kHeads]), (unsigned long long)digest);
   }
+  if (index == 0 && !runs(kExchanges)) prepare_exchange(args, args.last_stage);
   const Plan plan = job.whole.plan(index);
   const Shard<kDtype> shard(args, index);
   ShardRow row = {};
@@ -165,7 +190,7 @@ __global__ void __launch_bounds__(kStepThreads, 1) shard_step(const __grid_const
   const bool with_processed = args.part_words[1] != 0 && !SampleJob::is_plain(plan);
 
   if (runs(kHeads) && is_read) {
-    add_to_digest(block.partials, args, request, block.view.grammar);
+    add_to_digest(block.partials, args, request, block.view.grammar, plan.flags & LOGITGUARD_ROW_BAD_EDIT);
     const bool draws = is_sampled && row.given == kNone;
     write_head(block.partials, shard, checks, [&](uint32_t place, float value) {
       if (draws) shard.adjusted()[place] = is_altered ? minus_inf() : value;

@@ -1,5 +1,6 @@
 //! A vocabulary that is split over all the GPUs of a machine, with a thread for each. A rank captures one graph for each
 //! plan of exchanges, NCCL's calls included, and checks its tokens against the unsharded CPU sampler's.
+//! An engine should give each rank a process. Threads must meet at barriers, so that none allocates during an exchange.
 //!
 //! ```sh
 //! cargo run --features cudarc-0-19,nccl --example nccl_shards
@@ -10,6 +11,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ffi::{c_int, c_void};
+use std::sync::Barrier;
 
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
 use cudarc::driver::{CudaContext, sys};
@@ -41,11 +43,12 @@ pub(crate) fn main() -> Result<(), BoxError> {
     }
     // NCCL's own threads run until the process ends.
     std::mem::forget(library);
+    let barrier = &Barrier::new(ranks as usize);
     std::thread::scope(|scope| {
         for (rank, communicator) in communicators.into_iter().enumerate() {
             scope.spawn(move || {
                 // The other ranks would wait for this one for ever.
-                if let Err(error) = run_rank(rank, ranks as usize, communicator as *mut c_void) {
+                if let Err(error) = run_rank(rank, ranks as usize, communicator as *mut c_void, barrier) {
                     eprintln!("rank {rank}: {error}");
                     std::process::exit(1);
                 }
@@ -55,7 +58,7 @@ pub(crate) fn main() -> Result<(), BoxError> {
     Ok(())
 }
 
-fn run_rank(rank: usize, ranks: usize, communicator: *mut c_void) -> Result<(), BoxError> {
+fn run_rank(rank: usize, ranks: usize, communicator: *mut c_void, barrier: &Barrier) -> Result<(), BoxError> {
     let context = CudaContext::new(rank)?;
     // SAFETY: all the work is on one stream, which orders it.
     unsafe { context.disable_event_tracking() };
@@ -93,6 +96,7 @@ fn run_rank(rank: usize, ranks: usize, communicator: *mut c_void) -> Result<(), 
                     new.insert(graph?.ok_or("the capture gave no graph")?)
                 }
             };
+            barrier.wait();
             graph.launch()?;
             let (ticket, expected) =
                 (sampler.collect()?, whole.submit(Logits::new(&rows, VOCAB_SIZE)?, &twins)?);
@@ -101,6 +105,7 @@ fn run_rank(rank: usize, ranks: usize, communicator: *mut c_void) -> Result<(), 
                     return Err(format!("got {outcome:?}, and the unsharded sampler {expected:?}").into());
                 }
             }
+            barrier.wait();
         }
     }
     println!("rank {rank} of {ranks} agrees with the unsharded sampler, with {} graphs", graphs.len());

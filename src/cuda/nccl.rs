@@ -20,15 +20,20 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Borrows an `ncclComm_t`. Each exchange is one `ncclAllGather` on the sampler's stream, so it can be captured.
 ///
-/// NCCL wants the ranks to make their calls on one communicator in the same order, from one thread at a time. So give
-/// each rank a thread of its own, and call the sampler outside `ncclGroupStart` and `ncclGroupEnd`, where the exchange
-/// would be queued after the kernels that need it. NCCL has no timeout: when a rank is lost, the others wait until you
-/// call `ncclCommAbort`.
+/// - Give each GPU a process of its own. Between threads of one process, NCCL can deadlock when a rank allocates or
+///   frees memory while another is in an exchange. `admit`, `prepare`, the first launch of a plan and `drop` may do so.
+/// - Call the sampler outside `ncclGroupStart` and `ncclGroupEnd`, where an exchange would be queued after the kernels
+///   that need it. The per-thread default stream is refused, since NCCL may launch from a thread of its own.
+/// - NCCL has no timeout, and unequal sizes are undefined. So ranks whose plans or types of logits differ may hang, and
+///   when a rank is lost the others wait until you call `ncclCommAbort`, by NCCL's rules for that. Then discard the
+///   steps that were unread, and drop the sampler.
 #[derive(Debug)]
 pub struct Nccl {
     communicator: usize,
     rank: usize,
     ranks: usize,
+    /// After which the communicator's state is unknown.
+    has_failed: bool,
     all_gather: unsafe extern "C" fn(*const c_void, *mut c_void, usize, c_int, Handle, Handle) -> c_int,
     async_error: Query,
     error_string: unsafe extern "C" fn(c_int) -> *const c_char,
@@ -41,7 +46,7 @@ impl Nccl {
     ///
     /// # Safety
     /// `communicator` must come from that library, be fully initialised, and belong to the device of the sampler's
-    /// stream. It must outlive this value and every graph that has captured its work.
+    /// stream. It must be alive whenever the sampler launches a step, and whenever a graph with such a step runs.
     ///
     /// # Errors
     /// [`Error::Ranks`] if the library is not loaded, or refuses the communicator.
@@ -62,6 +67,7 @@ impl Nccl {
                     communicator: communicator as usize,
                     rank: 0,
                     ranks: 0,
+                    has_failed: false,
                     all_gather: *library.get("ncclAllGather")?,
                     async_error: *library.get("ncclCommGetAsyncError")?,
                     error_string: *library.get("ncclGetErrorString")?,
@@ -110,6 +116,12 @@ impl DeviceCommunicator for Nccl {
                 format!("{} bytes do not fit {} messages of {}", all.len(), self.ranks, own.len()).into()
             );
         }
+        if stream.id().is_per_thread() {
+            return Err("NCCL cannot be used on the per-thread default stream".into());
+        }
+        if self.has_failed {
+            return Err("an earlier call of NCCL has failed".into());
+        }
         let (from, to, _bound) = (own.data().address(stream)?, all.address(stream)?, stream.bind()?);
         // SAFETY: the sizes fit, both slices outlive the work on this stream, and the communicator is alive.
         let mut state = unsafe {
@@ -124,10 +136,12 @@ impl DeviceCommunicator for Nccl {
         };
         // A non-blocking communicator queues its work later, and our next kernel must come after it.
         let start = Instant::now();
+        self.has_failed = true;
         while state == IN_PROGRESS && start.elapsed() < PATIENCE {
             std::thread::yield_now();
             state = self.ask(self.async_error)?;
         }
+        self.has_failed = state != SUCCESS;
         self.check(state)
     }
 }

@@ -164,11 +164,14 @@ fn ranks_whose_drafts_masks_or_edits_in_device_memory_differ_get_an_error() {
             Sampler::cuda_sharded(config(), &device.stream, ids.clone(), Staged(threads)).unwrap();
         let slots = [sampler.admit(&SamplingParams::new().with_top_p(0.9), &[]).unwrap(); 2];
         let rows = real_rows(rank, 2, ids.len());
-        for what in 0..4 {
+        for what in 0..5 {
             let odd = |case| u32::from(rank == 1 && what == case);
             let (drafts, masks) = (device.upload(&[odd(0)]), device.upload(&[!odd(1); 2 * 22]));
-            let (edited, tokens, deltas) =
-                (device.upload(&[1]), device.upload(&[odd(2)]), device.upload(&[0.5]));
+            let (edited, tokens, deltas) = (
+                device.upload(&[1, 1 - odd(3)][..1 + odd(3) as usize]),
+                device.upload(&[odd(2), 0][..1 + odd(3) as usize]),
+                device.upload(&[0.5, f32::NAN][..1 + odd(3) as usize]),
+            );
             let (drafts, masks, edited, tokens, deltas) =
                 (drafts.slice(), masks.slice(), edited.slice(), tokens.slice(), deltas.slice());
             let step = Step::new(&slots)
@@ -177,11 +180,52 @@ fn ranks_whose_drafts_masks_or_edits_in_device_memory_differ_get_an_error() {
             let step = step.with_device_edits(&edited, &tokens, &deltas);
             let result =
                 sampler.submit(Logits::new(&rows, ids.len()).unwrap(), step).and_then(|it| sampler.wait(it));
-            assert_eq!(matches!(result, Err(Error::Ranks(_))), what < 3, "{what}: {result:?}");
-            assert_eq!(sampler.state(slots[0]).unwrap().output().is_empty(), what < 3);
+            assert_eq!(matches!(result, Err(Error::Ranks(_))), what < 4, "{what}: {result:?}");
+            assert_eq!(sampler.state(slots[0]).unwrap().output().is_empty(), what < 4);
         }
     };
     std::thread::scope(|scope| {
         Threads::group(2).into_iter().for_each(|threads| _ = scope.spawn(|| work(threads)))
     });
+}
+
+/// A lone rank whose exchange of this number ends with no error and no copy, as one that is aborted does.
+struct Aborted(usize);
+
+impl DeviceCommunicator for Aborted {
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn ranks(&self) -> usize {
+        1
+    }
+
+    fn all_gather(
+        &mut self,
+        own: &DeviceSlice<'_, u8>,
+        all: &mut DeviceSliceMut<'_, u8>,
+        stream: &Stream,
+    ) -> Result<(), BoxError> {
+        self.0 = self.0.wrapping_sub(1);
+        if self.0 == 0 { Ok(()) } else { Alone.all_gather(own, all, stream) }
+    }
+}
+
+#[test]
+fn an_exchange_that_leaves_the_last_steps_bytes_gives_an_error_and_no_token() {
+    let Some(device) = Device::open() else { return };
+    let (params, rows) = (SamplingParams::new().with_seed(1).with_logprobs(1), real_rows(0, 2, WIDTH));
+    for exchange in 0..4 {
+        // One exchange at the start, and four in the first step.
+        let mut sampler =
+            Sampler::cuda_sharded(config(), &device.stream, 0..WIDTH, Aborted(6 + exchange)).unwrap();
+        let slots = [&params, &params.clone().with_top_p(0.9)].map(|it| sampler.admit(it, &[]).unwrap());
+        for (is_aborted, generated) in [(false, 1), (true, 1), (false, 2)] {
+            let result =
+                sampler.submit(Logits::new(&rows, WIDTH).unwrap(), &slots).and_then(|it| sampler.wait(it));
+            assert_eq!(matches!(result, Err(Error::Ranks(_))), is_aborted, "{exchange}: {result:?}");
+            assert_eq!(slots.map(|slot| sampler.state(slot).unwrap().output().len()), [generated; 2]);
+        }
+    }
 }

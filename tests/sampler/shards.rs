@@ -353,6 +353,33 @@ fn ranks_that_disagree_all_get_an_error_and_no_request_changes() {
 }
 
 #[test]
+fn single_calls_that_differ_only_in_position_or_long_ago_get_an_error() {
+    let (row, params) = (real_row_of_width(0, 200), SamplingParams::new().with_seed(1).with_top_k(9));
+    for (backend, what) in fast_backends().flat_map(|backend| (0..3).map(move |what| (backend, what))) {
+        on_ranks(backend, &SamplerConfig::new(200).with_max_slots(2), &even(200, 2), |rank, sampler| {
+            let odd = |case| u32::from(rank == 1 && what == case);
+            let history = [&[odd(0)][..], &[7; 5000]].concat();
+            let part = Part::new(sampler, &row, Dtype::F32);
+            let result = sampler.sample(part.logits(), Query::new(&params, &history, 3000 - odd(1) as usize));
+            assert_eq!(matches!(result, Err(Error::Ranks(_))), what < 2, "{what}: {result:?}");
+        });
+    }
+}
+
+#[test]
+fn naming_the_processed_rows_makes_another_plan() {
+    on_ranks(Backend::Cpu, &SamplerConfig::new(200), &even(200, 1), |_, sampler| {
+        let slots = [SamplingParams::new().with_top_p(0.9), SamplingParams::greedy()]
+            .map(|it| sampler.admit(&it, &[]).unwrap());
+        let [unnamed, named] = [Step::new(&slots), Step::new(&slots).with_processed_rows(&[0])].map(|step| {
+            sampler.prepare(step).unwrap();
+            sampler.exchange_plan().unwrap()
+        });
+        assert_ne!(unnamed, named);
+    });
+}
+
+#[test]
 fn on_the_host_unequal_plans_are_found_before_unequal_bytes_are_sent() {
     on_ranks(Backend::Cpu, &SamplerConfig::new(200), &even(200, 2), |rank, sampler| {
         let slots =

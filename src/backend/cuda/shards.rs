@@ -8,6 +8,7 @@ use crate::backend::shards::digest::Digest;
 use crate::backend::shards::layout::{Layout, exchange_failed};
 use crate::backend::shards::plan::KEYS;
 use crate::backend::step::CheckedStep;
+use crate::base::limits::MAX_RANKS;
 use crate::base::ranks::Ranks;
 use crate::base::{BoxError, Result, contained};
 use crate::cuda::driver::During;
@@ -26,9 +27,7 @@ pub(crate) struct DeviceShards {
     /// A `logitguard_shard_step` and its routes, and where each step's are staged.
     step: DeviceBuffer,
     staged: Vec<Pinned>,
-    /// What a launch needs by its plan. The last is in use. Graphs may still point to the others, which it has
-    /// outgrown, and which together are smaller.
-    rooms: Vec<DeviceBuffer>,
+    rooms: Rooms,
 }
 
 /// The words that a step's results end in: its stamp if the ranks disagree, and then each row's corrupt ranks.
@@ -40,57 +39,95 @@ pub(super) fn reported_ranks(report: &[u32], row: usize) -> Ranks {
     Ranks(bytemuck::pod_read_unaligned(bytemuck::cast_slice(&report[report_words(row)..][..4])))
 }
 
-/// Exchanges `size` bytes at `at` in `buffer`, for all ranks' right behind them.
-fn exchange(
-    communicator: &mut dyn DeviceCommunicator,
-    buffer: &DeviceBuffer,
-    (at, size): (usize, usize),
-    stream: &Stream,
-) -> Result<()> {
-    contained(|| {
-        let (own, all) = (buffer.slice(at, size), buffer.slice::<u8>(at + size, size * communicator.ranks()));
-        // SAFETY: the buffer is ours, the two ranges lie apart, and it is freed in the order of the stream.
-        communicator.all_gather(
-            &own,
-            &mut unsafe { DeviceSliceMut::from_raw(all.as_raw(), all.len()) },
-            stream,
-        )
-    })
-    .map_err(exchange_failed)
+/// The memory that a launch needs by its plan. The last buffer is in use. Graphs may still point to the others, which
+/// it has outgrown, and which together are smaller.
+#[derive(Default)]
+struct Rooms {
+    buffers: Vec<DeviceBuffer>,
+    /// An exchange that has failed may yet run, so its memory is never freed.
+    is_lent: bool,
+}
+
+impl Rooms {
+    fn current(&self) -> &DeviceBuffer {
+        &self.buffers[self.buffers.len() - 1]
+    }
+
+    fn reserve(&mut self, size: usize, stream: &Stream) -> Result<&DeviceBuffer> {
+        let largest = self.buffers.last().map_or(0, DeviceBuffer::size);
+        if largest < size {
+            // Outside the stream's order, so that it works under capture too.
+            self.buffers.push(DeviceBuffer::unpooled(stream, size.max(2 * largest))?);
+        }
+        Ok(self.current())
+    }
+
+    /// Exchanges `size` bytes at `at`, for all ranks' right behind them.
+    fn exchange(
+        &mut self,
+        communicator: &mut dyn DeviceCommunicator,
+        (at, size): (usize, usize),
+        stream: &Stream,
+    ) -> Result<()> {
+        let buffer = self.current();
+        let queued = contained(|| {
+            let (own, all) =
+                (buffer.slice(at, size), buffer.slice::<u8>(at + size, size * communicator.ranks()));
+            // SAFETY: the buffer is ours, the two ranges lie apart, and it is freed in the order of the stream.
+            communicator.all_gather(
+                &own,
+                &mut unsafe { DeviceSliceMut::from_raw(all.as_raw(), all.len()) },
+                stream,
+            )
+        });
+        self.is_lent |= queued.is_err();
+        queued.map_err(exchange_failed)
+    }
+}
+
+impl Drop for Rooms {
+    fn drop(&mut self) {
+        if self.is_lent {
+            self.buffers.drain(..).for_each(std::mem::forget);
+        }
+    }
 }
 
 impl DeviceShards {
-    pub fn new(
+    /// For `backend`, see [`Layout::agree`].
+    pub fn new<B>(
         config: &SamplerConfig,
         stream: &Stream,
         ids: std::ops::Range<usize>,
         mut communicator: impl DeviceCommunicator,
-    ) -> Result<Self> {
+        backend: Result<B>,
+    ) -> Result<(Self, B)> {
         let _bound = stream.bind_uncaptured()?;
-        let layout =
-            Layout::agree(config, (ids, true), (communicator.rank(), communicator.ranks()), |own, all| {
-                let buffer = DeviceBuffer::unpooled(stream, own.len() + all.len())?;
-                buffer.write(0, own)?;
-                exchange(&mut communicator, &buffer, (0, own.len()), stream)?;
-                buffer.read(own.len(), all)
+        let own = backend.and_then(|backend| {
+            // SAFETY: the context is current.
+            unsafe { sys::logitguard_shard_init() }.during("loading the kernels")?;
+            let size = size_of::<sys::logitguard_shard_step>()
+                + config.max_rows() * size_of::<sys::logitguard_route>();
+            let (starts, step) =
+                (DeviceBuffer::new(stream, 4 * (MAX_RANKS + 1))?, DeviceBuffer::new(stream, size)?);
+            step.zero(size)?;
+            Ok((
+                backend,
+                starts,
+                step,
+                (0..MAX_STEPS).map(|_| Pinned::new(stream, size)).collect::<Result<_>>()?,
+            ))
+        });
+        let (mut rooms, place) = (Rooms::default(), (communicator.rank(), communicator.ranks()));
+        let (layout, (backend, starts, step, staged)) =
+            Layout::agree(config, (ids, true), place, own, |own, all| {
+                rooms.reserve(own.len() + all.len(), stream)?.write(0, own)?;
+                rooms.exchange(&mut communicator, (0, own.len()), stream)?;
+                rooms.current().read(own.len(), all)
             })?;
-        // SAFETY: the context is current.
-        unsafe { sys::logitguard_shard_init() }.during("loading the kernels")?;
-        let size =
-            size_of::<sys::logitguard_shard_step>() + config.max_rows() * size_of::<sys::logitguard_route>();
-        let (starts, step) =
-            (DeviceBuffer::new(stream, 4 * layout.starts.len())?, DeviceBuffer::new(stream, size)?);
-        step.zero(size)?;
         starts.write(0, &layout.starts)?;
-        Ok(Self {
-            layout,
-            stream: stream.clone(),
-            communicator: Mutex::new(Box::new(communicator)),
-            starts,
-            step,
-            staged: (0..MAX_STEPS).map(|_| Pinned::new(stream, size)).collect::<Result<_>>()?,
-            rooms: Vec::new(),
-        })
+        let communicator = Mutex::new(Box::new(communicator) as _);
+        Ok((Self { layout, stream: stream.clone(), communicator, starts, step, staged, rooms }, backend))
     }
 
     /// Uploads the plan of `step`, whose report begins at word `report_at` of its results.
@@ -139,12 +176,7 @@ impl DeviceShards {
         // SAFETY: it is a pure function.
         let rows = take(plan.rows * unsafe { sys::logitguard_shard_row_size() } as usize);
         let (gathered_rows, adjusted) = (take(4 * plan.rows), take(4 * plan.rows * self.layout.own().len()));
-        let largest = self.rooms.last().map_or(0, DeviceBuffer::size);
-        if largest < end {
-            // Outside the stream's order, so that it works under capture too.
-            self.rooms.push(DeviceBuffer::unpooled(&self.stream, end.max(2 * largest))?);
-        }
-        let room = &self.rooms[self.rooms.len() - 1];
+        let room = self.rooms.reserve(end, &self.stream)?;
         let (own, own_processed) = (sample.matrix, sample.processed);
         for (matrix, at) in [&mut sample.matrix, &mut sample.processed].into_iter().zip(wholes) {
             (matrix.data, matrix.stride, matrix.width) =
@@ -181,9 +213,8 @@ impl DeviceShards {
             unsafe { sys::logitguard_shard_stages(&args, &workspace, self.stream.as_raw()) }
                 .during("launching a step")?;
             if let Some(&words) = words.get(stage) {
-                exchange(
+                self.rooms.exchange(
                     &mut **self.communicator.get_mut(),
-                    room,
                     (messages[stage], 8 * words),
                     &self.stream,
                 )?;

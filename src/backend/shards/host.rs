@@ -26,7 +26,7 @@ use crate::rules::params::DrawMethod;
 use crate::rules::request::Request;
 use crate::rules::wanted::Wanted;
 
-pub(crate) const DISAGREEMENT: &str = "the ranks disagree on the step: on its requests, their parameters or positions, or its drafts, masks, edits or types";
+pub(crate) const DISAGREEMENT: &str = "the ranks disagree on the step: on its requests, their parameters or positions, or its drafts, masks, edits or types. Or a message has not arrived";
 
 pub(crate) struct HostShards {
     pub layout: Layout,

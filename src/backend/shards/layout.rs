@@ -24,18 +24,29 @@ pub(crate) fn exchange_failed(cause: BoxError) -> Error {
 
 impl Layout {
     /// Every rank learns every other's ids and settings, so all of them accept or refuse alike.
-    pub fn agree(
+    ///
+    /// `backend` is all that this rank has set up. That comes first, so that no rank goes on without one that has
+    /// failed, and none is still allocating when another begins a step.
+    pub fn agree<B>(
         config: &SamplerConfig,
         (ids, on_device): (Range<usize>, bool),
         (rank, ranks): (usize, usize),
+        backend: Result<B>,
         all_gather: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,
-    ) -> Result<Self> {
+    ) -> Result<(Self, B)> {
         check_range("ranks", ranks, 1..=MAX_RANKS)?;
         check_range("rank", rank, 0..=ranks - 1)?;
         let settings =
             Digest::of_debug(&(config.clone().with_threads(1), on_device, env!("CARGO_PKG_VERSION")));
-        let own = [ids.start as u64, ids.end as u64, settings.0, RandomState::new().hash_one(0)];
-        let mut all = vec![[0u64; 4]; ranks];
+        let own = [
+            ids.start as u64,
+            ids.end as u64,
+            settings.0,
+            RandomState::new().hash_one(0),
+            backend.is_err().into(),
+            0,
+        ];
+        let mut all = vec![[0u64; 6]; ranks];
         all_gather(bytemuck::bytes_of(&own), bytemuck::cast_slice_mut(&mut all))?;
         if all[rank] != own {
             return Err(Error::Ranks(format!(
@@ -47,7 +58,10 @@ impl Layout {
                 "ranks 0 and {other} differ in their config, backend or version"
             )));
         }
-        config.validate()?;
+        let backend = backend?;
+        if let Some(other) = all.iter().position(|it| it[4] != 0) {
+            return Err(Error::Ranks(format!("rank {other} could not start: see its error")));
+        }
         if config.keep_faulted_rows() {
             return Err(Error::Usage(
                 "a sharded sampler cannot keep faulted rows, since no rank has a whole one",
@@ -58,7 +72,7 @@ impl Layout {
             let (from, least) =
                 (u64::from(starts[other]), if other + 1 == ranks { vocab_size } else { start });
             if start != from || !(least..=vocab_size).contains(&end) {
-                let expected = format_args!(
+                let expected = format!(
                     "ids from {from} on: in the order of the ranks, the shards must cover 0..{vocab_size} with no gap or overlap"
                 );
                 return Err(Error::invalid(
@@ -69,7 +83,7 @@ impl Layout {
             }
             starts.push(end as u32);
         }
-        Ok(Self { rank, starts, seeds: all[0][3] })
+        Ok((Self { rank, starts, seeds: all[0][3] }, backend))
     }
 
     pub fn ranks(&self) -> usize {

@@ -6,6 +6,8 @@
 //! | Sums | The weight of its part, now that the maximum is known. Then its part of each gathered row | No row is weighed or gathered |
 //! | Picks | Its pick among many tokens, and that token's raw logit | The heads have told every token, and no raw logit is wanted |
 //! | Descriptions | How many of its tokens rank before the one drawn, its best, and those asked for | No row has logprobs |
+//!
+//! A message is a multiple of 16 bytes, which NCCL copies fastest. On a device its last word is a seal.
 
 use super::layout::Layout;
 use crate::backend::step::CheckedStep;
@@ -61,6 +63,8 @@ pub struct ExchangePlan {
     has_sums: bool,
     has_picks: bool,
     description_words: usize,
+    /// Whether the step names the rows that have a processed one.
+    names_processed: bool,
 }
 
 impl ExchangePlan {
@@ -84,6 +88,7 @@ impl ExchangePlan {
             usize::from(self.has_picks) * self.rows * PICK_WORDS,
             self.description_words,
         ]
+        .map(|words| (words + words.min(1)).next_multiple_of(2))
     }
 
     /// Of one rank's part of a gathered row.
@@ -106,8 +111,6 @@ pub(crate) struct ShardStep {
     pub digest: u64,
     plan: ExchangePlan,
     routes: Vec<Route>,
-    /// Whether the step names the rows that have a processed one.
-    names_processed: bool,
 }
 
 impl ShardStep {
@@ -115,7 +118,7 @@ impl ShardStep {
         let head_words = VERDICT_WORDS + layout.most(Layout::probes).div_ceil(2) + KEYS;
         let widest = layout.most(Layout::ids);
         self.plan = ExchangePlan { rows: step.rows, head_words, widest, ..ExchangePlan::default() };
-        self.names_processed = !step.plain.is_empty();
+        self.plan.names_processed = !step.plain.is_empty();
         self.routes.clear();
         self.routes.resize(step.rows, Route::default());
     }
@@ -132,7 +135,7 @@ impl ShardStep {
             (&mut self.plan, |way| filters.clone().any(|filter| Way::of(filter, wanted) == way));
         // Only gathered rows can be judged beside a processed one.
         let gathers =
-            has(Way::Gathered) || self.names_processed && rows.clone().any(|row| !step.is_plain(row));
+            has(Way::Gathered) || plan.names_processed && rows.clone().any(|row| !step.is_plain(row));
         if !gathers {
             plan.has_sums |= has(Way::Weighed) || wanted.weighs_raw();
             plan.has_picks |=
@@ -150,7 +153,7 @@ impl ShardStep {
 
     /// Whether a launch gathers every row, as it must if each has a processed one.
     pub fn gathers_all(&self, has_processed: bool) -> bool {
-        has_processed && !self.names_processed
+        has_processed && !self.plan.names_processed
     }
 
     pub fn plan(&self, has_processed: bool) -> ExchangePlan {

@@ -127,6 +127,9 @@ impl Sampler {
         )?;
         request.state.child_index = query.child_index;
         let (slots, redraws) = ([self.slots.insert(request)], [query.redraws]);
+        if let Some(shards) = &mut self.shards {
+            shards.digest_query(slots[0], &self.slots.get(slots[0])?.state, &history, position);
+        }
         let step = Step::new(&slots).with_edits(query.edits).with_redraws(&redraws);
         let step = query.mask.map_or(step, |mask| step.with_masks(GrammarMasks::new(mask, mask.len())));
         let outcomes = self.submit_rows(row, query.processed, step).and_then(|ticket| self.wait(ticket));

@@ -12,10 +12,11 @@ use crate::backend::shards::host::HostShards;
 use crate::backend::shards::layout::{Layout, exchange_failed};
 use crate::backend::shards::{Communicator, ExchangePlan};
 use crate::base::arith::philox::random_word;
-use crate::base::{Error, Result, contained};
+use crate::base::{Error, Result, TokenId, contained};
 use crate::rules::config::SamplerConfig;
 use crate::rules::filters::GREEDY;
 use crate::rules::params::SamplingParams;
+use crate::rules::state::RequestState;
 use crate::rules::wanted::Wanted;
 
 pub(super) struct Sharding {
@@ -36,6 +37,20 @@ impl Sharding {
         self.digests.get_mut(slot.index()).map(Option::take);
     }
 
+    fn digest(&mut self, slot: Slot, if_unknown: impl FnOnce() -> Digest) -> u64 {
+        self.digests.resize(self.digests.len().max(slot.index() + 1), None);
+        let known = &mut self.digests[slot.index()];
+        known.take_if(|(owner, _)| *owner != slot);
+        known.get_or_insert_with(|| (slot, if_unknown().0)).1
+    }
+
+    /// For a request whose `state` has only the end of its `history`, and not its `position`.
+    pub fn digest_query(&mut self, slot: Slot, state: &RequestState, history: &[TokenId], position: usize) {
+        let mut digest = Digest::of_request(state);
+        digest.add(history.iter().map(|&token| token.into()).chain([position as u64]));
+        self.digest(slot, || digest);
+    }
+
     /// Gives a checked step its plan and its digest.
     pub fn plan(
         &mut self,
@@ -52,15 +67,12 @@ impl Sharding {
             let filters =
                 std::iter::once(&request.filter).chain(request.thinking.as_ref().map(|it| &it.filter));
             shards.add(step, span.rows.clone(), filters, &Wanted::new(&request.state.params, config));
-            self.digests.resize(self.digests.len().max(slot.index() + 1), None);
-            let known = &mut self.digests[slot.index()];
-            known.take_if(|(owner, _)| *owner != slot);
-            digest.add([known.get_or_insert_with(|| (slot, Digest::of_request(&request.state).0)).1]);
+            digest.add([self.digest(slot, || Digest::of_request(&request.state))]);
         }
         for &(row, _) in &step.scored {
             shards.add(step, row..row + 1, std::iter::once(&GREEDY), &Wanted::score(step.scored_top));
         }
-        shards.digest = digest.0;
+        shards.digest = Digest::of_debug(&(digest.0, shards.plan(false))).0;
         current.checked.shards = shards;
         Ok(())
     }
@@ -69,14 +81,14 @@ impl Sharding {
 impl Sampler {
     /// One rank of a sampler whose vocabulary is [split](crate::shards). This rank has the logits of `ids`, and
     /// passes only those: the first value of each of its rows is that of `ids.start`. All else, masks and edits
-    /// included, is given whole and alike on every rank.
+    /// included, is given whole and alike on every rank. A rank with no ids passes one column, which is not read.
     ///
     /// Every rank must call this, and then make the same calls in the same order. On [`Backend::Cuda`] each exchange
     /// passes through the host; `Sampler::cuda_sharded` keeps them on the device.
     ///
     /// # Errors
     /// [`Error::Invalid`] unless the ranks' ids follow each other and cover the vocabulary; [`Error::Ranks`] if their
-    /// configs differ, or the communicator fails; [`Error::Usage`] with `keep_faulted_rows`; otherwise as
+    /// configs differ, another rank cannot start, or the communicator fails; [`Error::Usage`] with `keep_faulted_rows`; otherwise as
     /// [`new`](Self::new).
     pub fn sharded(
         backend: Backend,
@@ -89,11 +101,11 @@ impl Sampler {
             let communicator = crate::backend::cuda::ThroughHost::new(communicator);
             return Self::cuda_sharded(config, &crate::cuda::Stream::new(0)?, ids, communicator);
         }
-        let layout =
-            Layout::agree(&config, (ids, false), (communicator.rank(), communicator.ranks()), |own, all| {
-                contained(|| communicator.all_gather(own, all)).map_err(exchange_failed)
-            })?;
-        let mut host = HostBackend::new(backend, &config)?;
+        let host = config.validate().and_then(|()| HostBackend::new(backend, &config));
+        let place = (communicator.rank(), communicator.ranks());
+        let (layout, mut host) = Layout::agree(&config, (ids, false), place, host, |own, all| {
+            contained(|| communicator.all_gather(own, all)).map_err(exchange_failed)
+        })?;
         host.shards = Some(HostShards::new(layout.clone(), communicator, config.threads()));
         Ok(Self { shards: Some(Sharding::new(layout)), ..Self::on(host, backend, config) })
     }

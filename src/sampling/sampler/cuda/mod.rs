@@ -50,10 +50,10 @@ impl Sampler {
         ids: Range<usize>,
         communicator: impl DeviceCommunicator,
     ) -> Result<Self> {
-        let shards = DeviceShards::new(&config, stream, ids, communicator)?;
-        known_answer::check(stream)?;
-        let (sharding, mut backend) =
-            (Sharding::new(shards.layout.clone()), CudaBackend::new(stream, &config)?);
+        let backend = config.validate().and_then(|()| known_answer::check(stream));
+        let backend = backend.and_then(|()| CudaBackend::new(stream, &config));
+        let (shards, mut backend) = DeviceShards::new(&config, stream, ids, communicator, backend)?;
+        let sharding = Sharding::new(shards.layout.clone());
         backend.cuda.shards = Some(shards);
         Ok(Self { shards: Some(sharding), ..Self::on(backend, Backend::Cuda, config) })
     }
