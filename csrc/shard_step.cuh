@@ -80,10 +80,10 @@ DEVICE uint64_t seal(const logitguard_shard_args& args, uint32_t exchange) {
   return 2 * ((exchange == kHeads ? args.step->digest : args.received[kHeads][0]) + exchange) + 1;
 }
 
-// Seals the message that this launch writes, and wipes the seals of those that last arrived in its place.
-DEVICE void prepare_exchange(const logitguard_shard_args& args, uint32_t exchange) {
+// Seals this launch's message if it will be written, and wipes the seals of the last to arrive in its place.
+DEVICE void prepare_exchange(const logitguard_shard_args& args, uint32_t exchange, bool is_written) {
   const uint64_t words = args.words[exchange];
-  if (threadIdx.x == 0) args.sent[exchange][words - 1] = seal(args, exchange);
+  if (threadIdx.x == 0) args.sent[exchange][words - 1] = is_written ? seal(args, exchange) : 0;
   if (threadIdx.x < args.ranks)
     const_cast<uint64_t*>(args.received[exchange])[(threadIdx.x + 1) * words - 1] = 0;
 }
@@ -147,7 +147,9 @@ __global__ void __launch_bounds__(kStepThreads, 1) shard_step(const __grid_const
         args.step->digest + 4 * args.own.dtype + (args.part_words[1] ? 1 + args.own_processed.dtype : 0) * 16;
     atomicAdd(reinterpret_cast<unsigned long long*>(args.sent[kHeads]), (unsigned long long)digest);
   }
-  if (index == 0 && !runs(kExchanges)) prepare_exchange(args, args.last_stage);
+  const bool goes_on = from == kHeads || ranks_agree(args);
+  if (index == 0 && !runs(kExchanges)) prepare_exchange(args, args.last_stage, goes_on);
+  if (!goes_on) return;
   const Plan plan = job.whole.plan(index);
   const Shard<kDtype> shard(args, index);
   ShardRow row = {};
@@ -158,8 +160,6 @@ __global__ void __launch_bounds__(kStepThreads, 1) shard_step(const __grid_const
     is_altered = needs.altered;
     if (threadIdx.x == 0)
       job.whole.states[index] = {row.work, 0, 0, 0, 0, kNone, LOGITGUARD_END_BROKEN_INVARIANT, 0};
-  } else if (!ranks_agree(args)) {
-    return;
   } else {
     row = job.rows()[index];
   }

@@ -126,6 +126,18 @@ fn a_graph_serves_every_step_of_its_plan_without_a_wait_and_no_other_step() {
 /// Ranks that are threads, on streams of their own.
 struct Staged(Threads);
 
+impl Staged {
+    #[allow(unsafe_code)]
+    fn exchange(&mut self, own: &DeviceSlice<'_, u8>, stream: &Stream) -> Result<Vec<u8>, BoxError> {
+        let (mut sent, mut received) = (vec![0u8; own.len()], vec![0; own.len() * self.0.ranks()]);
+        // SAFETY: the sizes agree, and the wait ends the copy.
+        unsafe { cudarc::driver::result::memcpy_dtoh_async(&mut sent, own.as_raw(), stream.as_raw().cast()) }
+            .unwrap();
+        stream.synchronize()?;
+        self.0.all_gather(&sent, &mut received).map(|()| received)
+    }
+}
+
 impl DeviceCommunicator for Staged {
     fn rank(&self) -> usize {
         self.0.rank()
@@ -142,14 +154,10 @@ impl DeviceCommunicator for Staged {
         all: &mut DeviceSliceMut<'_, u8>,
         stream: &Stream,
     ) -> Result<(), BoxError> {
-        use cudarc::driver::result::{memcpy_dtoh_async, memcpy_htod_async};
-        let (mut sent, mut received) = (vec![0u8; own.len()], vec![0; all.len()]);
+        let received = self.exchange(own, stream)?;
         // SAFETY: the sizes agree, and the wait ends the copy.
-        unsafe { memcpy_dtoh_async(&mut sent, own.as_raw(), stream.as_raw().cast()) }.unwrap();
-        stream.synchronize()?;
-        self.0.all_gather(&sent, &mut received)?;
-        // SAFETY: the same.
-        unsafe { memcpy_htod_async(all.as_raw(), &received, stream.as_raw().cast()) }.unwrap();
+        unsafe { cudarc::driver::result::memcpy_htod_async(all.as_raw(), &received, stream.as_raw().cast()) }
+            .unwrap();
         Ok(stream.synchronize()?)
     }
 }
@@ -189,16 +197,16 @@ fn ranks_whose_drafts_masks_or_edits_in_device_memory_differ_get_an_error() {
     });
 }
 
-/// A lone rank whose exchange of this number ends with no error and no copy, as one that is aborted does.
-struct Aborted(usize);
+/// At the exchange of this number it sends, but receives nothing and gives no error, as when NCCL is aborted.
+struct Aborted(Staged, usize);
 
 impl DeviceCommunicator for Aborted {
     fn rank(&self) -> usize {
-        0
+        self.0.rank()
     }
 
     fn ranks(&self) -> usize {
-        1
+        self.0.ranks()
     }
 
     fn all_gather(
@@ -207,25 +215,36 @@ impl DeviceCommunicator for Aborted {
         all: &mut DeviceSliceMut<'_, u8>,
         stream: &Stream,
     ) -> Result<(), BoxError> {
-        self.0 = self.0.wrapping_sub(1);
-        if self.0 == 0 { Ok(()) } else { Alone.all_gather(own, all, stream) }
+        self.1 = self.1.wrapping_sub(1);
+        if self.1 == 0 { self.0.exchange(own, stream).map(drop) } else { self.0.all_gather(own, all, stream) }
     }
 }
 
 #[test]
-fn an_exchange_that_leaves_the_last_steps_bytes_gives_an_error_and_no_token() {
-    let Some(device) = Device::open() else { return };
-    let (params, rows) = (SamplingParams::new().with_seed(1).with_logprobs(1), real_rows(0, 2, WIDTH));
-    for exchange in 0..4 {
-        // One exchange at the start, and four in the first step.
-        let mut sampler =
-            Sampler::cuda_sharded(config(), &device.stream, 0..WIDTH, Aborted(6 + exchange)).unwrap();
+fn an_exchange_that_leaves_old_bytes_on_one_rank_gives_no_rank_a_token_made_of_them() {
+    let Some(_) = Device::open() else { return };
+    let work = |threads: Threads, exchange: usize| {
+        let (device, rank) = (Device::open().unwrap(), threads.rank());
+        // There is one exchange at the start, and there are four in the first step.
+        let (ids, aborted) = (even_shard(WIDTH, rank, 2), Aborted(Staged(threads), rank * (6 + exchange)));
+        let mut sampler = Sampler::cuda_sharded(config(), &device.stream, ids.clone(), aborted).unwrap();
+        let params = SamplingParams::new().with_seed(1).with_logprobs(1);
         let slots = [&params, &params.clone().with_top_p(0.9)].map(|it| sampler.admit(it, &[]).unwrap());
-        for (is_aborted, generated) in [(false, 1), (true, 1), (false, 2)] {
-            let result =
-                sampler.submit(Logits::new(&rows, WIDTH).unwrap(), &slots).and_then(|it| sampler.wait(it));
-            assert_eq!(matches!(result, Err(Error::Ranks(_))), is_aborted, "{exchange}: {result:?}");
-            assert_eq!(slots.map(|slot| sampler.state(slot).unwrap().output().len()), [generated; 2]);
+        for step in 0..2 {
+            let rows = real_rows(2 * step, 2, ids.len());
+            let result = sampler
+                .submit(Logits::new(&rows, ids.len()).unwrap(), &slots)
+                .and_then(|it| sampler.wait(it));
+            // After the last exchange, rank 0 has all that it needs.
+            let fails = step == 1 && (rank == 1 || exchange < 3);
+            assert_eq!(matches!(result, Err(Error::Ranks(_))), fails, "{exchange}: {result:?}");
+            let generated = slots.map(|slot| sampler.state(slot).unwrap().output().len());
+            assert_eq!(generated, [step + usize::from(!fails); 2]);
         }
+    };
+    for exchange in 0..4 {
+        std::thread::scope(|scope| {
+            Threads::group(2).into_iter().for_each(|threads| _ = scope.spawn(move || work(threads, exchange)))
+        });
     }
 }

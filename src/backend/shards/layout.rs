@@ -37,7 +37,7 @@ impl Layout {
         check_range("ranks", ranks, 1..=MAX_RANKS)?;
         check_range("rank", rank, 0..=ranks - 1)?;
         let settings =
-            Digest::of_debug(&(config.clone().with_threads(1), on_device, env!("CARGO_PKG_VERSION")));
+            Digest::of_debug(&(config.clone().with_threads(1), on_device, option_env!("CARGO_PKG_VERSION")));
         let own = [
             ids.start as u64,
             ids.end as u64,
