@@ -8,6 +8,8 @@ use minijinja::value::{Kwargs, Serde};
 use minijinja::{Environment, Error, ErrorKind, Value, context};
 use serde_json::Value as Json;
 
+use super::jinja::{self, refusal};
+use super::named_tokens::NamedTokens;
 use super::{EncodeError, LoadError, files};
 
 const NAME: &str = "chat_template";
@@ -43,15 +45,15 @@ pub(super) struct ChatTemplate {
 
 impl ChatTemplate {
     pub fn load(dir: &Path) -> Result<Option<Self>, LoadError> {
-        let config = files::read_optional_object(&dir.join(files::TOKENIZER_CONFIG))?;
+        let named = NamedTokens::read(dir)?;
         let file = files::read_optional(&dir.join(files::CHAT_TEMPLATE))?;
-        let Some(source) = file.as_deref().or_else(|| default_template(&config[NAME])) else {
+        let Some(source) = file.as_deref().or_else(|| default_template(&named.config[NAME])) else {
             return Ok(None);
         };
-        let older = files::read_optional_object(&dir.join(files::SPECIAL_TOKENS))?;
+        files::read_optional_object(&dir.join(files::SPECIAL_TOKENS))?;
         let compiled = compile(source).map(|mut environment| {
             for name in SPECIAL_TOKENS {
-                if let Some(token) = token_text(&config[name]).or_else(|| token_text(&older[name])) {
+                if let Some(token) = named.text(name) {
                     environment.add_global(name, token.to_owned());
                 }
             }
@@ -90,33 +92,22 @@ fn default_template(json: &Json) -> Option<&str> {
     }
 }
 
-/// A token is a string, or an object that holds one.
-fn token_text(json: &Json) -> Option<&str> {
-    json.as_str().or_else(|| json["content"].as_str())
-}
-
 fn compile(source: &str) -> Result<Environment<'static>, Error> {
     if source.trim().is_empty() {
         return Err(Error::new(ErrorKind::SyntaxError, "it is empty"));
     }
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    jinja::add_to(&mut environment);
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(refusal(message)));
     environment.add_function("strftime_now", |format: String| {
         jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(refusal)
     });
     environment.add_filter("tojson", to_json);
     // Jinja reads every line ending as a line feed.
-    environment.add_template_owned(
-        NAME,
-        without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n")),
-    )?;
+    let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
+    environment.add_template_owned(NAME, jinja::with_percent_formatting(&source))?;
     Ok(environment)
-}
-
-fn refusal(cause: impl ToString) -> Error {
-    Error::new(ErrorKind::InvalidOperation, cause.to_string())
 }
 
 /// `{% generation %}` only marks the assistant's text for training. A block that is always taken

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use super::chat::ChatTemplate;
 use super::config::Config;
 use super::cpu::Cpu;
+use super::named_tokens::NamedTokens;
 use super::weights::Weights;
 use super::{DownloadProgress, Llama, LoadError, Tokenizer, files, hub, thinking, tokenizer};
 use crate::rules::params::generation_config::GenerationConfig;
@@ -108,8 +109,10 @@ impl Checkpoint {
         let vocab_size = self.config.vocab_size.min(ids);
 
         let more = self.generation_config()?;
+        let named = NamedTokens::read(&self.dir).ok();
+        let named = self.encoder()?.and_then(|encoder| encoder.token_to_id(named?.text("eos_token")?));
         let mut eos = Vec::new();
-        for &id in self.config.eos_token_ids.iter().chain(more.eos_token_ids()) {
+        for &id in self.config.eos_token_ids.iter().chain(more.eos_token_ids()).chain(&named) {
             // An id that is never drawn ends nothing, and the sampler would refuse it.
             if (id as usize) < vocab_size && !eos.contains(&id) {
                 eos.push(id);

@@ -8,6 +8,9 @@ use super::ops::Ops;
 use super::weights::Weights;
 use crate::running::model::Batch;
 
+const EMBEDDING: &str = "model.embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
+
 pub(super) struct Graph<O: Ops> {
     pub config: Config,
     embedding: O::Matrix,
@@ -37,8 +40,10 @@ struct Linear<O: Ops> {
 impl<O: Ops> Graph<O> {
     pub fn load(ops: &mut O, config: Config, weights: &Weights) -> Result<Self, LoadError> {
         let mut table = |name| weights.matrix(ops, name, config.vocab_size, config.hidden);
-        let embedding = table("model.embed_tokens.weight")?;
-        let head = if config.tied_head { embedding.clone() } else { table("lm_head.weight")? };
+        let embedding = table(EMBEDDING)?;
+        // A fine-tune may have trained its head, and left the config as it was.
+        let is_tied = config.tied_head && weights.is_absent_or_copy(HEAD, EMBEDDING)?;
+        let head = if is_tied { embedding.clone() } else { table(HEAD)? };
         let layers = (0..config.layers).map(|index| Layer::load(ops, &config, weights, index));
         let layers = layers.collect::<Result<_, _>>()?;
         let norm = weights.vector(ops.device(), "model.norm.weight", config.hidden)?;

@@ -21,7 +21,9 @@ mod error;
 mod files;
 mod graph;
 mod hub;
+mod jinja;
 mod llama;
+mod named_tokens;
 mod ops;
 #[cfg(feature = "candle-0-11")]
 mod portable;

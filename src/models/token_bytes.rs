@@ -2,6 +2,7 @@
 //! not do: part of a character comes back as U+FFFD, and a leading space may be dropped.
 
 use serde_json::Value;
+use tokenizers::Model;
 
 use super::LoadError;
 use crate::base::TokenId;
@@ -19,8 +20,18 @@ pub(super) fn vocabulary(encoder: &tokenizers::Tokenizer, ids: usize) -> Result<
     let decoder = Decoder::recognise(&json).ok_or_else(|| {
         LoadError::unsupported("tokenizer decoder", &json, "byte-level BPE or SentencePiece style")
     })?;
-    let token = |id| decoder.bytes(&encoder.id_to_token(id as TokenId).unwrap_or_default());
     let added = encoder.get_added_vocabulary().get_added_tokens_decoder();
+    // Some files list ordinary tokens as added too. Those are a single byte, or have the alphabet's space or line feed.
+    let is_ordinary = |name: &str| {
+        encoder.get_model().token_to_id(name).is_some()
+            && (name.chars().count() == 1 || name.contains(['Ġ', 'Ċ']))
+    };
+    let token = |id: usize| match (added.get(&(id as TokenId)), &decoder) {
+        (Some(token), Decoder::ByteLevel) if !is_ordinary(&token.content) => {
+            token.content.clone().into_bytes()
+        }
+        _ => decoder.bytes(&encoder.id_to_token(id as TokenId).unwrap_or_default()),
+    };
     Ok(Vocabulary::new((0..ids).map(token))
         .with_special(added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id))
         .with_leading_space_stripped(matches!(decoder, Decoder::SentencePiece { strips_space: true, .. })))
@@ -54,7 +65,7 @@ impl Decoder {
 
     fn bytes(&self, token: &str) -> Vec<u8> {
         match self {
-            // Added tokens may hold characters outside the alphabet, and are then plain text.
+            // A token with characters outside the alphabet is plain text.
             Self::ByteLevel => {
                 token.chars().map(byte_of).collect::<Option<_>>().unwrap_or_else(|| token.into())
             }

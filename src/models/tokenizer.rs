@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::chat::ChatTemplate;
+use super::named_tokens::{self, NamedTokens};
 use super::special_tokens::SpecialTokens;
 use super::{EncodeError, LoadError, Message, conversation, files, token_bytes};
 use crate::base::TokenId;
@@ -89,9 +90,23 @@ pub(super) fn read_encoder(dir: &Path) -> Result<Option<tokenizers::Tokenizer>, 
     // tokenizers panics on some malformed files, so their syntax is checked first.
     serde_json::from_str::<serde::de::IgnoredAny>(&text)
         .map_err(|cause| files::not_json(&path, &text, &cause))?;
-    let mut encoder = std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(&text))
-        .unwrap_or_else(|_| Err("the tokenizers library cannot read it".into()))
-        .map_err(invalid)?;
+    let parse = |text: &str| {
+        std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(text))
+            .unwrap_or_else(|_| Err("the tokenizers library cannot read it".into()))
+            .map_err(invalid)
+    };
+    let mut encoder = parse(&text)?;
+    // The weights need no such file, so a damaged one is for `Tokenizer::load` to report.
+    let named = NamedTokens::read(dir).ok();
+    if let Some(missing) = named.as_ref().map(|it| it.missing_from(&encoder)).filter(|it| !it.is_empty()) {
+        encoder =
+            parse(&named_tokens::with_added(&text, &encoder, &missing).map_err(|it| invalid(it.into()))?)?;
+        let given = |token: &serde_json::Value| encoder.token_to_id(token["content"].as_str()?);
+        if let Some((id, _)) = missing.iter().find(|&(&id, token)| given(token) != Some(id)) {
+            let cause = format_args!("token {id} of added_tokens_decoder cannot be given that id");
+            return Err(LoadError::invalid(&dir.join(files::TOKENIZER_CONFIG), cause));
+        }
+    }
     // Settings left over from training would cut or pad a prompt without a word.
     encoder.with_padding(None).with_truncation(None).map_err(invalid)?;
     match id_range(&encoder) {

@@ -72,6 +72,29 @@ impl Weights {
             .map_err(|cause| LoadError::tensor(name, cause))
     }
 
+    /// Whether the tensor `name` is not stored, or has the bytes of `original`.
+    pub fn is_absent_or_copy(&self, name: &str, original: &str) -> Result<bool, LoadError> {
+        const PIECE: usize = 1 << 20;
+        let (Some(own), Some(other)) = (self.tensors.get(name), self.tensors.get(original)) else {
+            return Ok(true);
+        };
+        if (own.1.dtype, &own.1.shape) != (other.1.dtype, &other.1.shape) {
+            return Ok(false);
+        }
+        let size = own.1.data_offsets.1 - own.1.data_offsets.0;
+        for at in (0..size).step_by(PIECE) {
+            let piece = |name| {
+                let (mut file, mut bytes) = (self.seek(name, &own.1.shape)?.1, vec![0; PIECE.min(size - at)]);
+                let read = file.seek_relative(at as i64).and_then(|()| file.read_exact(&mut bytes));
+                read.map(|()| bytes).map_err(|cause| LoadError::tensor(name, cause))
+            };
+            if piece(name)? != piece(original)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// Checks a tensor's type and shape, and returns its file, at its first byte.
     fn seek(&self, name: &str, shape: &[usize]) -> Result<(DType, &File), LoadError> {
         let Some((shard, info)) = self.tensors.get(name) else {

@@ -202,3 +202,21 @@ fn a_path_that_does_not_exist_is_not_taken_for_a_hub_id() {
         assert_eq!(Checkpoint::open(path).unwrap_err().to_string(), format!("no such folder: {path}"));
     }
 }
+
+#[test]
+fn a_stored_head_is_used_even_if_the_config_ties_it() {
+    let (ids, tied) = (expected("llama3").0, json!({ "tie_word_embeddings": true }));
+    assert_close(&Tiny::new("llama3").with_config(tied).logits(&ids), &expected("llama3").1);
+
+    let with_head = |scale: f64| {
+        Tiny::new("qwen2").with_tensors(|tensors| {
+            let head = (&tensors["model.embed_tokens.weight"] * scale)?;
+            tensors.insert("lm_head.weight".into(), head);
+            Ok(())
+        })
+    };
+    let plain = Tiny::new("qwen2").logits(&ids);
+    assert_eq!(bits(&with_head(1.0).logits(&ids)), bits(&plain));
+    let doubled = plain.iter().map(|row| row.iter().map(|it| 2.0 * it).collect()).collect();
+    assert_close(&with_head(2.0).logits(&ids), &doubled);
+}

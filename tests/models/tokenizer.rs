@@ -158,3 +158,90 @@ fn a_missing_malformed_or_refusing_template_is_an_error() {
         render("{{ raise_exception('no system role') }}").unwrap_err().to_string().contains("no system role")
     );
 }
+
+/// The expected texts are those of Jinja 3.1.6.
+#[test]
+fn tests_methods_and_formatting_are_those_of_python() {
+    for (template, expected) in [
+        (
+            "{{ 1 if none is iterable else 0 }}{{ 1 if 'a' is iterable else 0 }}{{ 1 if 3 is iterable else 0 }}",
+            "010",
+        ),
+        ("{% for x in ['a', {}, [], none, 1] %}{{ 1 if x is sequence else 0 }}{% endfor %}", "11100"),
+        (
+            "{{ 'a::é::c'.rsplit('::', 1) | join('/') }},{{ ' a b  c '.rsplit(none, 1) | join('/') }},{{ 'aaa'.rsplit('aa') | join('/') }}",
+            "a::é/c, a b/c,a/",
+        ),
+        (
+            "{{ 'a=b=c'.partition('=') | join('/') }},{{ 'a=b=c'.rpartition('=') | join('/') }},{{ 'a'.partition('=') | join('/') }},{{ 'a'.rpartition('=') | join('/') }}",
+            "a/=/b=c,a=b/=/c,a//,//a",
+        ),
+        (
+            "{{ 'aab'.removeprefix('a') }},{{ 'abb'.removesuffix('b') }},{{ 'a'.removeprefix('b') }}",
+            "ab,ab,a",
+        ),
+        ("{{ 'éab a'.index('a') }},{{ 'éab a'.rindex('a') }},{{ ['x', 'y'].index('y') }}", "1,4,1"),
+        (
+            "{{ '%s: %03d%%' % ('a)', 7) ~ '!' }}{{ '%s'%messages[-1]['role'] | upper + '.' }}{{ '%(a)s' % {'a': 1} }}{{ '%.1f' % -0.25 }}",
+            "a): 007%!USER.1-0.2",
+        ),
+        (
+            "{% set x = '%d' % 3 %}{% if x == '3' %}'5' % {{ 7 % 4 }}{% endif %}{# it's #}{% raw %}{{ 'a' % b }}{% endraw %}{{ \"'a' % b\" }}",
+            "'5' % 3{{ 'a' % b }}'a' % b",
+        ),
+    ] {
+        assert_eq!(render(template).unwrap(), expected, "{template}");
+    }
+    for template in ["{{ 'a'.index('b') }}", "{{ [1].index(2) }}", "{{ 'a'.partition('') }}", "{{ 'a' % "] {
+        assert!(matches!(render(template), Err(EncodeError::ChatTemplate(_))), "{template}");
+    }
+}
+
+#[test]
+fn an_eos_that_only_the_tokenizers_files_name_ends_a_request() {
+    for (file, token) in [
+        ("tokenizer_config.json", json!("<tool>")),
+        ("special_tokens_map.json", json!({ "content": "<tool>" })),
+    ] {
+        let tiny = with_tokenizer(llama2_decoder(), 0..=9);
+        let eos = || tiny.open().unwrap().spec().unwrap().eos_token_ids().to_vec();
+        let before = eos();
+        tiny.write(file, json!({ "eos_token": token }).to_string());
+        assert_eq!(eos(), [&before[..], &[17]].concat());
+    }
+}
+
+#[test]
+fn tokens_that_only_the_config_lists_have_its_ids() {
+    let tiny = with_tokenizer(llama2_decoder(), 0..=9);
+    let listed = json!({
+        "3": { "content": "<taken>" },
+        "18": { "content": "<a>", "special": true },
+        "25": { "content": "<b>", "normalized": false },
+    });
+    tiny.write(
+        "tokenizer_config.json",
+        json!({ "added_tokens_decoder": listed, "eos_token": "<a>" }).to_string(),
+    );
+    let (tokenizer, spec) = (load(&tiny), tiny.open().unwrap().spec().unwrap());
+    assert_eq!(tokenizer.encode("<b><tool><a>h").unwrap(), [0, 25, 17, 18, 3]);
+    assert_eq!(decode(&tokenizer, &[25, 17, 18, 3]), "<b><tool><a>h");
+    assert_eq!([18, 25].map(|id| tokenizer.vocabulary().is_special(id)), [true, false]);
+    assert_eq!((spec.vocab_size(), spec.eos_token_ids().last()), (26, Some(&18)));
+}
+
+#[test]
+fn an_added_token_of_a_byte_level_tokenizer_comes_out_as_it_was_written() {
+    let level = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false });
+    let added = ["Ġa", "Začnimo", "café", "日本"].into_iter().zip(2..).map(|(content, id)| {
+        json!({ "id": id, "content": content, "special": false,
+                "single_word": false, "lstrip": false, "rstrip": false, "normalized": false })
+    });
+    let model = json!({ "type": "BPE", "vocab": { "Ġ": 0, "a": 1, "Ġa": 2 }, "merges": ["Ġ a"] });
+    let file = json!({ "added_tokens": Value::from_iter(added), "pre_tokenizer": level, "decoder": level, "model": model });
+    let tiny = Tiny::new("llama3");
+    tiny.write("tokenizer.json", file.to_string());
+    let (tokenizer, text) = (load(&tiny), "Začnimo acafé日本");
+    assert_eq!(tokenizer.encode(text).unwrap(), [3, 2, 4, 5]);
+    assert_eq!(decode(&tokenizer, &[3, 2, 4, 5]), text);
+}
