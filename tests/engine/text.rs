@@ -115,3 +115,34 @@ fn a_stop_words_text_is_cut_however_many_tokens_are_said_to_match() {
         assert_eq!(text.read() + &text.finish(), expected);
     }
 }
+
+#[test]
+fn a_stop_string_matches_a_hidden_token_only_by_its_whole_name() {
+    let vocabulary = Vocabulary::new(["a", "\n", "<|x|>", "user:", "b"]).with_special([2]);
+    // The text, and the text that keeps its stop string.
+    for (stop, expected) in [
+        ("<|x|>", Some(["a\n", "a\n"])),
+        ("\n<|x|>", Some(["a", "a\n"])),
+        ("\n<|x|>user", Some(["a", "a\nuser"])),
+        ("\nuser", Some(["a", "a\nuser"])),
+        ("|", None),
+        (">user", None),
+    ] {
+        for keeps in [false, true] {
+            let text =
+                Detokenizer::new(vocabulary.clone().into()).with_stops(StopStrings::new([stop]).unwrap());
+            let (mut text, mut read, mut stopped) =
+                (text.with_include_stop_str_in_output(keeps), String::new(), None);
+            for token in 0..5 {
+                stopped = text.push(token);
+                read += &text.read();
+            }
+            let whole = expected.map_or("a\nuser:b", |it| it[usize::from(keeps)]);
+            assert_eq!(
+                (read + &text.finish(), stopped.is_some()),
+                (whole.to_owned(), expected.is_some()),
+                "{stop}"
+            );
+        }
+    }
+}

@@ -1,7 +1,9 @@
 //! Turns one sequence's tokens into text as they come.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
+use super::hidden_stops::{Found, HiddenStops};
 use super::{StopStrings, Vocabulary};
 use crate::base::TokenId;
 
@@ -27,6 +29,7 @@ use crate::base::TokenId;
 pub struct Detokenizer {
     vocabulary: Arc<Vocabulary>,
     stops: StopStrings,
+    hidden_stops: HiddenStops,
     include_stop_str_in_output: bool,
     skip_special_tokens: bool,
     min_tokens: usize,
@@ -47,6 +50,7 @@ impl Detokenizer {
         Self {
             vocabulary,
             stops: StopStrings::default(),
+            hidden_stops: HiddenStops::default(),
             include_stop_str_in_output: false,
             skip_special_tokens: true,
             min_tokens: 0,
@@ -58,10 +62,11 @@ impl Detokenizer {
         }
     }
 
-    /// Ends the text at the first of `stops`. Set before any token is pushed.
+    /// Ends the text at the first of `stops`. Set before any token is pushed. A string may hold the name of
+    /// a control token, even if the text leaves those out.
     #[must_use]
     pub fn with_stops(mut self, stops: StopStrings) -> Self {
-        self.stops = stops;
+        (self.hidden_stops, self.stops) = (HiddenStops::new(stops.clone()), stops);
         self
     }
 
@@ -96,12 +101,20 @@ impl Detokenizer {
         if self.stopped.is_none() {
             let start = self.bytes.len();
             self.extend(token);
-            let found = self.stops.push(&self.bytes[start..]).filter(|_| self.ends.len() > self.min_tokens);
-            if let Some(found) = found {
-                let cut =
-                    if self.include_stop_str_in_output { found.bytes().end } else { found.bytes().start };
-                self.bytes.truncate((self.ends[0] + cut).max(self.read));
-                self.stopped = Some(found.index());
+            let (shown, length) = (&self.bytes[start..], self.bytes.len() - self.ends[0]);
+            let plain = self.stops.push(shown).map(|found| Found {
+                index: found.index(),
+                from_end: [found.bytes().start, found.bytes().end].map(|at| length.saturating_sub(at)),
+            });
+            let is_hidden = self.is_hidden(token);
+            let hidden = self
+                .hidden_stops
+                .push(if is_hidden { self.vocabulary.bytes(token) } else { shown }, is_hidden);
+            let first = plain.into_iter().chain(hidden).min_by_key(|it| (Reverse(it.from_end[1]), it.index));
+            if let Some(found) = first.filter(|_| self.ends.len() > self.min_tokens) {
+                let cut = found.from_end[usize::from(self.include_stop_str_in_output)];
+                self.bytes.truncate(self.bytes.len().saturating_sub(cut).max(self.read));
+                self.stopped = Some(found.index);
             }
             self.ends.push(self.bytes.len());
         }
@@ -124,8 +137,12 @@ impl Detokenizer {
         }
     }
 
+    pub(crate) fn is_hidden(&self, token: TokenId) -> bool {
+        self.skip_special_tokens && self.vocabulary.is_special(token)
+    }
+
     fn extend(&mut self, token: TokenId) {
-        if self.skip_special_tokens && self.vocabulary.is_special(token) {
+        if self.is_hidden(token) {
             return;
         }
         let mut bytes = self.vocabulary.bytes(token);
@@ -147,8 +164,8 @@ impl Detokenizer {
     /// As [`read`](Self::read), but also holds back the text of the last `tokens` tokens.
     #[must_use = "the text is given only once"]
     pub fn read_holding(&mut self, tokens: usize) -> String {
-        let held =
-            if self.stopped.is_none() && !self.include_stop_str_in_output { self.stops.pending() } else { 0 };
+        let holds = self.stopped.is_none() && !self.include_stop_str_in_output;
+        let held = if holds { self.stops.pending().max(self.hidden_stops.pending()) } else { 0 };
         let end = self.ends[(self.ends.len() - 1).saturating_sub(tokens)]
             .min(self.bytes.len().saturating_sub(held));
         let unread = &self.bytes[self.read..end.max(self.read)];

@@ -15,6 +15,7 @@ pub(crate) mod beginnings;
 mod breakers;
 mod detokenizer;
 mod endings;
+mod hidden_stops;
 mod stop_strings;
 mod vocabulary;
 
