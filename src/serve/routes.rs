@@ -28,6 +28,7 @@ type Reply = Result<Response, Failure>;
 #[derive(Clone, Copy, PartialEq)]
 enum Route<'a> {
     Generate(Api),
+    CountTokens,
     Models,
     Model(&'a str),
     Health,
@@ -42,6 +43,7 @@ impl<'a> Route<'a> {
             "/v1/completions" => Self::Generate(Api::Completions),
             "/v1/responses" => Self::Generate(Api::Responses),
             "/v1/messages" => Self::Generate(Api::Messages),
+            "/v1/messages/count_tokens" => Self::CountTokens,
             "/v1/models" => Self::Models,
             "/health" => Self::Health,
             "/health/reset" => Self::ResetHealth,
@@ -52,7 +54,7 @@ impl<'a> Route<'a> {
 
     fn methods(self) -> &'static [&'static str] {
         match self {
-            Self::Generate(_) | Self::ResetHealth => &["POST"],
+            Self::Generate(_) | Self::CountTokens | Self::ResetHealth => &["POST"],
             // OPTIONS is what HAProxy's checks send by default.
             Self::Health => &["GET", "HEAD", "OPTIONS"],
             Self::Models | Self::Model(_) | Self::Metrics => &["GET", "HEAD"],
@@ -84,9 +86,8 @@ async fn route(shared: Arc<Shared>, head: &Parts, body: &mut BodyDataStream) -> 
             Err(Failure::new(405, "method_not_allowed", format_args!("use {}", route.methods()[0])))
         }
         Some(Route::Generate(api)) => generate(shared, api, body).await,
-        Some(Route::Models) => {
-            Ok(reply::json(StatusCode::OK, json!({"object": "list", "data": [model(&shared)]}).to_string()))
-        }
+        Some(Route::CountTokens) => count_tokens(shared, body).await,
+        Some(Route::Models) => Ok(reply::json(StatusCode::OK, models(&shared).to_string())),
         Some(Route::Model(name)) => api::check_model(&shared.server, &name.replace("%2F", "/"))
             .map(|()| reply::json(StatusCode::OK, model(&shared).to_string())),
         Some(Route::Health) => Ok(health(&shared)),
@@ -133,6 +134,13 @@ async fn generate(shared: Arc<Shared>, api: Api, body: &mut BodyDataStream) -> R
     Ok(reply::json(StatusCode::OK, body))
 }
 
+async fn count_tokens(shared: Arc<Shared>, body: &mut BodyDataStream) -> Reply {
+    let (upload, context) = (Upload::read(body, &shared).await?, Arc::clone(&shared));
+    let count =
+        shared.parsers.run(upload.bytes().len(), move || api::count_tokens(upload.bytes(), &context.server));
+    Ok(reply::json(StatusCode::OK, count.await??))
+}
+
 /// Sends a command to the engine's thread, which answers between two steps.
 async fn ask(
     shared: &Shared,
@@ -143,8 +151,18 @@ async fn ask(
     answer.await.unwrap_or_else(|_| Err(shutting_down()))
 }
 
+/// It has the fields of both OpenAI's and Anthropic's API, as has the list.
 fn model(shared: &Shared) -> serde_json::Value {
-    json!({"id": shared.server.model_name, "object": "model", "created": shared.started, "owned_by": "logitguard"})
+    let (name, started) = (&shared.server.model_name, jiff::Timestamp::from_second(shared.started as i64));
+    json!({
+        "id": name, "object": "model", "created": shared.started, "owned_by": "logitguard",
+        "type": "model", "display_name": name, "created_at": started.unwrap_or_default().to_string(),
+    })
+}
+
+fn models(shared: &Shared) -> serde_json::Value {
+    let name = &shared.server.model_name;
+    json!({"object": "list", "data": [model(shared)], "has_more": false, "first_id": name, "last_id": name})
 }
 
 fn health(shared: &Shared) -> Response {

@@ -37,7 +37,7 @@ pub(super) fn parse(mut fields: Fields, server: &Server, sizes: &Sizes, streamed
     let names = ("chatcmpl-", if streamed { "chat.completion.chunk" } else { "chat.completion" });
     let envelope = Envelope::parse(&mut fields, server, names, &sampling, streamed)?;
     let turns: Vec<Value> = fields.require("messages")?;
-    let prompt = prompt::conversation(server, sizes, None, "messages", &turns)?;
+    let prompt = prompt::conversation(server, sizes, "messages", &prompt::turns(None, "messages", &turns)?)?;
     let extras = Extras {
         streamed,
         once: 0,

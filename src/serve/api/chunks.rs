@@ -105,7 +105,7 @@ impl Envelope {
     }
 
     pub fn chunk(&self, choice: impl Serialize) -> String {
-        event(None, &self.wrap([choice]).to_json())
+        event(None, &self.wrap([choice]).join(self.include_usage.then_some(Field("usage", ()))).to_json())
     }
 
     pub fn end(&self, completions: &[&Completion]) -> String {

@@ -6,6 +6,7 @@ use super::budget::{self, Extras, Sizes};
 use super::chunks::Envelope;
 use super::fields::{Fields, invalid, typed, unsupported};
 use super::lazy::Object;
+use super::offsets::Offsets;
 use super::sampling::{MAX_SEQUENCES, Sampling};
 use super::unsupported::check_absent;
 use super::{Format, Parsed, copies, prompt};
@@ -19,8 +20,8 @@ struct Completions {
     envelope: Envelope,
     logprobs: Option<usize>,
     echo: bool,
-    /// For each choice, the characters that have been streamed.
-    offsets: Vec<usize>,
+    /// For each choice, as far as it has been streamed.
+    offsets: Vec<Offsets>,
 }
 
 pub(super) fn parse(mut fields: Fields, server: &Server, sizes: &Sizes, streamed: bool) -> Parsed {
@@ -58,11 +59,20 @@ pub(super) fn parse(mut fields: Fields, server: &Server, sizes: &Sizes, streamed
     let extras = Extras { streamed, once: 0, per_prompt_token, per_token };
     budget::fit(server, sizes, &mut sampling, &Vec::from_iter(prompts.iter().map(Vec::as_slice)), extras)?;
 
+    let vocabulary = server.tokenizer.as_ref().map(|it| it.vocabulary()).unwrap_or_default();
+    let start = |ids: &Vec<_>| {
+        Offsets::new(
+            vocabulary.clone(),
+            if echo && !streamed { &[] } else { ids },
+            sampling.skip_special_tokens,
+        )
+    };
+    let offsets = prompts.iter().flat_map(|ids| vec![start(ids); sampling.n]).collect();
     let scored = envelope.prompt_logprobs.max(logprobs.filter(|_| echo));
     let request = |ids| sampling.request(ids).with_echo(echo).with_prompt_logprobs(scored);
     let requests: Vec<_> = prompts.into_iter().map(request).collect();
     copies::check_prompt_logprobs(server, &requests)?;
-    Ok((requests, Box::new(Completions { envelope, logprobs, echo, offsets: vec![0; sequences] })))
+    Ok((requests, Box::new(Completions { envelope, logprobs, echo, offsets })))
 }
 
 fn paired<'a>(
@@ -81,20 +91,24 @@ impl Format for Completions {
             let echoed = if self.echo { &completion.prompt_token_ids[..] } else { &[] };
             let tokens =
                 paired(echoed, &completion.prompt_logprobs).chain(paired(&it.token_ids, &it.logprobs));
+            let logprobs = self.logprobs.map(|top| {
+                // The tokens of a stop string lie past the text's end.
+                let (mut offsets, end) = (self.offsets[index].clone(), it.text.chars().count());
+                let offsets = tokens.clone().map(|(id, _)| offsets.next(id).min(end)).collect();
+                self.envelope.writer.columns(tokens, top, offsets)
+            });
             (self.envelope.choice(index, &it.token_ids, &it.details, Some(it.finish)))
                 .with("text", &it.text)
-                .with("logprobs", self.logprobs.map(|top| self.envelope.writer.columns(tokens, top, 0)))
+                .with("logprobs", logprobs)
                 .join(self.envelope.about_prompt(completion))
         });
         self.envelope.whole(choices, completions).to_json()
     }
 
     fn delta(&mut self, delta: &Delta) -> String {
-        let (writer, offset) = (&self.envelope.writer, &mut self.offsets[delta.index]);
         let logprobs = self.logprobs.map(|top| {
-            let before = *offset;
-            *offset += delta.token_ids.iter().map(|&id| writer.characters(id)).sum::<usize>();
-            writer.columns(paired(&delta.token_ids, &delta.logprobs), top, before)
+            let offsets = delta.token_ids.iter().map(|&id| self.offsets[delta.index].next(id)).collect();
+            self.envelope.writer.columns(paired(&delta.token_ids, &delta.logprobs), top, offsets)
         });
         let choice = self.envelope.choice(delta.index, &delta.token_ids, &delta.details, delta.finish);
         self.envelope.chunk(choice.with("text", &delta.text).with("logprobs", logprobs))

@@ -56,30 +56,22 @@ impl LogprobWriter {
         }))
     }
 
-    /// The characters in a token. Each is counted at its first byte.
-    pub fn characters(&self, id: TokenId) -> usize {
-        self.bytes(id).iter().filter(|&&byte| byte & 0xC0 != 0x80).count()
-    }
-
-    /// Parallel lists, as on Completions. `offset` is the number of characters before the first token.
+    /// Parallel lists, as on Completions.
     pub fn columns<'a>(
         &self,
         tokens: impl Iterator<Item = (TokenId, Option<&'a Logprobs>)> + Clone,
         top: usize,
-        offset: usize,
+        offsets: Vec<usize>,
     ) -> impl Serialize {
         // A map for one position at a time, since two ids can have one name.
         let best = move |id, logprobs: &Logprobs| {
             let best = logprobs.top().iter().take(top).copied().chain([(id, logprobs.logprob())]);
             best.map(|(id, logprob)| (self.name(id), number(logprob).into())).collect::<Map<_, _>>()
         };
-        let offsets = tokens.clone().scan(offset, move |offset, (id, _)| {
-            Some(std::mem::replace(offset, *offset + self.characters(id)))
-        });
         Field("tokens", List(tokens.clone().map(move |(id, _)| self.name(id))))
             .with("token_logprobs", List(tokens.clone().map(|(_, it)| it.map(|it| number(it.logprob())))))
             .with("top_logprobs", List(tokens.map(move |(id, it)| it.map(|it| best(id, it)))))
-            .with("text_offset", List(offsets))
+            .with("text_offset", offsets)
     }
 
     /// vLLM's `prompt_logprobs`: null for the first token, then a map by id for each other.

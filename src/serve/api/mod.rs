@@ -12,6 +12,7 @@ mod fuzzing;
 mod lazy;
 mod logprobs;
 mod messages;
+mod offsets;
 mod prompt;
 mod responses;
 mod sampling;
@@ -54,11 +55,7 @@ pub(super) trait Format: Send {
 }
 
 pub(super) fn parse(api: Api, body: &[u8], server: &Server, sizes: &Sizes) -> Result<Call, Failure> {
-    let mut fields = Fields::parse(body)?;
-    if let Some(model) = fields.take::<String>("model")? {
-        check_model(server, &model)?;
-    }
-    unsupported::check(&fields)?;
+    let mut fields = checked_fields(body, server)?;
     aliases::resolve(&mut fields, api)?;
     let streamed = fields.take("stream")?.unwrap_or(false);
     let (requests, format) = match api {
@@ -68,6 +65,19 @@ pub(super) fn parse(api: Api, body: &[u8], server: &Server, sizes: &Sizes) -> Re
         Api::Messages => messages::parse(fields, server, sizes, streamed),
     }?;
     Ok(Call { requests, streamed, format })
+}
+
+/// The reply of Anthropic's `count_tokens`.
+pub(super) fn count_tokens(body: &[u8], server: &Server) -> Result<String, Failure> {
+    messages::count_tokens(checked_fields(body, server)?, server)
+}
+
+fn checked_fields(body: &[u8], server: &Server) -> Result<Fields, Failure> {
+    let mut fields = Fields::parse(body)?;
+    if let Some(model) = fields.take::<String>("model")? {
+        check_model(server, &model)?;
+    }
+    unsupported::check(&fields).map(|()| fields)
 }
 
 type Parsed = Result<(Vec<Request>, Box<dyn Format>), Failure>;

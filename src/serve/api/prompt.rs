@@ -82,14 +82,11 @@ pub(super) fn completion(
     )
 }
 
-/// Encodes the turns in the field `name`, after a system prompt that the API keeps apart.
-pub(super) fn conversation(
-    server: &Server,
-    sizes: &Sizes,
-    system: Option<String>,
-    name: &str,
-    turns: &[Value],
-) -> Result<Vec<TokenId>, Failure> {
+/// A role and its text.
+pub(super) type Turn = (&'static str, String);
+
+/// Reads the turns in the field `name`, after a system prompt that the API keeps apart.
+pub(super) fn turns(system: Option<String>, name: &str, turns: &[Value]) -> Result<Vec<Turn>, Failure> {
     if turns.is_empty() {
         return Err(invalid(name, "expected at least one message"));
     }
@@ -97,6 +94,21 @@ pub(super) fn conversation(
     for (index, turn) in turns.iter().enumerate() {
         messages.push(message(&format!("{name}[{index}]"), turn)?);
     }
+    Ok(messages)
+}
+
+/// The tokens of a conversation, which need not fit the context.
+pub(super) fn count(server: &Server, name: &str, turns: Vec<Turn>) -> Result<usize, Failure> {
+    let messages = Vec::from_iter(turns.into_iter().map(|(role, text)| Message::new(role, text)));
+    Ok(tokenizer(server, name)?.encode_chat(&messages).map_err(|cause| invalid(name, cause))?.len())
+}
+
+pub(super) fn conversation(
+    server: &Server,
+    sizes: &Sizes,
+    name: &str,
+    messages: &[Turn],
+) -> Result<Vec<TokenId>, Failure> {
     let tokenizer = tokenizer(server, name)?;
     // A start keeps every turn, so that the template treats each as it does in the whole.
     let encode = |mut left: usize| {
@@ -113,7 +125,7 @@ pub(super) fn conversation(
     fitting(sizes, ids.ok_or_else(|| far_too_long(sizes))?)
 }
 
-fn message(name: &str, turn: &Value) -> Result<(&'static str, String), Failure> {
+fn message(name: &str, turn: &Value) -> Result<Turn, Failure> {
     if let Some(kind) = turn["type"].as_str().filter(|&kind| kind != "message") {
         return Err(unsupported(name, format_args!("items of type {kind}")));
     }

@@ -60,7 +60,8 @@ pub(super) fn parse(mut fields: Fields, server: &Server, sizes: &Sizes, streamed
         Value::String(text) => vec![json!({"role": "user", "content": text})],
         items => typed("input", items)?,
     };
-    let prompt = prompt::conversation(server, sizes, fields.take("instructions")?, "input", &turns)?;
+    let turns = prompt::turns(fields.take("instructions")?, "input", &turns)?;
+    let prompt = prompt::conversation(server, sizes, "input", &turns)?;
     // A stream has the settings in three events, and the output in its deltas and in the last four.
     let (responses, outputs) = if streamed { (3, 5) } else { (1, 1) };
     let extras = Extras {

@@ -27,7 +27,7 @@ pub(super) struct Sampling {
     /// What the route calls `max_tokens`.
     pub length_field: &'static str,
     include_stop_str_in_output: bool,
-    skip_special_tokens: bool,
+    pub skip_special_tokens: bool,
     verify: bool,
 }
 
