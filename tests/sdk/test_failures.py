@@ -55,8 +55,10 @@ def whole_stream(clients: Clients, route: str) -> list[Event]:
 
 @pytest.mark.parametrize("way", WHOLE)
 def test_a_whole_reply_is_a_500_with_none_of_the_output(faulty: Clients, code: str, way: str) -> None:
+    # No stale row is injected into a loop on one token.
+    loops = [[token_id(MARK)] * 2] if code == "stale_logits" else []
     with pytest.raises(STATUS_ERRORS) as raised:
-        faulty.text(way, **MARKED)
+        faulty.text(way, **MARKED, bad_words=loops)
     response = raised.value.response
     assert response.status_code == 500
     body = response.json()

@@ -23,8 +23,11 @@ fn a_name_is_text_in_every_chat_route_unless_clients_are_trusted() {
             bodies.push((RESPONSES, json!({"input": turns})));
         }
         for (route, body) in bodies {
+            let is_joined = route == MESSAGES && body["messages"][1].is_object();
             let reply = server.post(route, &request(route, 1, body)).json();
             let key = if route == CHAT { "prompt_tokens" } else { "input_tokens" };
+            // Messages joins two turns by a line feed, and the template then trims none of the three blanks.
+            let tokens = if is_joined { 11 } else { tokens };
             assert_eq!(reply["usage"][key], tokens, "{route}: {reply}");
         }
     }
