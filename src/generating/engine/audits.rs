@@ -112,9 +112,13 @@ impl<M: Model> Engine<M> {
             scheduler.blocks.grow(&mut blocks, sequence.len() - 1);
         }
         let Some(sequence) = scheduler.remove(id, self.runner.sampler_mut()) else { return };
-        let (choice, witnesses) = sequence.stream.into_choice(finish);
+        let prompt_only = sequence.stream.prompt_only;
+        let (mut choice, witnesses) = sequence.stream.into_choice(finish);
         let state = audited.map(|state| RequestState::clone(state).with_output(&choice.token_ids));
         let audit = state.map(|state| Audit::new(state.with_child_index(id.index as u32), witnesses));
+        if prompt_only {
+            choice.token_ids.clear();
+        }
         let mut answer = Some((delta, choice));
         if let Some(audit) = audit {
             let audit = audit.expect("a finished sequence has a witness for each token, and at least one");

@@ -53,6 +53,7 @@ use crate::backend::Backend;
 use crate::backend::logprobs::Logprobs;
 use crate::base::limits::{MAX_CHOICES, MAX_DRAFT_TOKENS, MAX_SLOTS};
 use crate::base::{Error, Result, TokenId, check_range, contained, unique};
+use crate::rules::params::SamplingParams;
 use crate::rules::state::RequestState;
 use crate::running::health::Health;
 use crate::running::model::Model;
@@ -207,6 +208,12 @@ impl<M: Model> Engine<M> {
         if !(1..kv_tokens).contains(&prompt_len) {
             let expected = format_args!("at least 1, and fewer than the {kv_tokens} that the KV cache holds");
             return Err(Error::invalid("prompt", format_args!("{prompt_len} tokens"), expected));
+        }
+        if request.prompt_only() {
+            // One token is drawn, since that is how a sequence ends, and the stream hides it.
+            let params = request.params;
+            request.params = SamplingParams::greedy().with_max_tokens(1).with_seed(params.seed());
+            (request.grammar, request.processor) = (None, None);
         }
         let mut stream = Stream::new(&request, config.vocabulary.as_ref(), sampling)?;
         let mut grammars = Vec::new();

@@ -29,6 +29,7 @@ pub struct Request {
     n: usize,
     prompt_logprobs: Option<usize>,
     echo: bool,
+    prompt_only: bool,
     include_stop_str_in_output: bool,
     skip_special_tokens: bool,
     verify: bool,
@@ -46,6 +47,7 @@ impl Request {
             n: 1,
             prompt_logprobs: None,
             echo: false,
+            prompt_only: false,
             include_stop_str_in_output: false,
             skip_special_tokens: true,
             verify: false,
@@ -60,6 +62,9 @@ impl Request {
         prompt_logprobs, with_prompt_logprobs: Option<usize> as impl Into<Option<usize>>;
         /// Whether the text begins with the prompt. No stop rule sees it as output. Default: no.
         echo, with_echo: bool;
+        /// Whether each sequence ends with the prompt, as [`Finish::Length`](crate::Finish::Length) with no token. That
+        /// scores a text, with `prompt_logprobs`. The prompt must still leave room for one token. Default: no.
+        prompt_only, with_prompt_only: bool;
         /// Whether the text keeps the stop string, stop word or stop token that ended it. Default: no.
         include_stop_str_in_output, with_include_stop_str_in_output: bool;
         /// Whether the text leaves out control tokens. Default: yes.

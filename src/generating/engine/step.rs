@@ -197,7 +197,8 @@ impl<M: Model> Engine<M> {
             Arc::make_mut(lookup).extend(tokens);
         }
         let taken = sequence.stream.take_in(outcome);
-        self.stats.generated_tokens += (sequence.len() - before) as u64;
+        self.stats.generated_tokens +=
+            if sequence.stream.prompt_only { 0 } else { (sequence.len() - before) as u64 };
         if taken.is_err()
             && outcome.rows_judged() > tokens.len()
             && let Some(constraint) = &mut sequence.constraint

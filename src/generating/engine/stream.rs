@@ -32,6 +32,8 @@ pub(super) struct Stream {
     details: Vec<Details>,
     /// For a sequence that will be audited: those of any scored prompt tokens, and of the output.
     pub witnesses: Option<Vec<Witness>>,
+    /// Whether its one token is no part of the answer.
+    pub prompt_only: bool,
     /// The text that has been streamed.
     text: String,
     streamed_tokens: usize,
@@ -74,6 +76,7 @@ impl Stream {
             logprobs: Vec::new(),
             details: Vec::new(),
             witnesses: None,
+            prompt_only: request.prompt_only(),
             text: String::new(),
             streamed_tokens: 0,
             nan_count: 0,
@@ -113,6 +116,10 @@ impl Stream {
             self.logprobs.extend(outcome.logprobs().get(index).cloned());
             self.witnesses.iter_mut().for_each(|all| all.extend(outcome.witnesses().get(index)));
             self.details.extend(outcome.details().get(index).cloned());
+            if self.prompt_only {
+                (self.streamed_tokens, self.finish) = (1, Some(Finish::Length));
+                return Ok(());
+            }
             if let Some(matched) = stop_tokens.filter(|_| index + 1 == tokens.len()) {
                 self.detokenizer.push_stop_token(token, matched);
             } else if let Some(stop) = self.detokenizer.push(token) {

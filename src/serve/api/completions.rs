@@ -33,6 +33,11 @@ pub(super) fn parse(mut fields: Fields, server: &Server, sizes: &Sizes, streamed
     }
     let special = fields.take("add_special_tokens")?.unwrap_or(true);
     let mut sampling = Sampling::parse(&mut fields, server, sizes, Api::Completions, logprobs)?;
+    // Evaluation harnesses score a text in this way.
+    let prompt_only = echo && sampling.params.max_tokens() == Some(0) && sampling.params.min_tokens() == 0;
+    if prompt_only {
+        sampling.params = sampling.params.with_max_tokens(1);
+    }
     let names = ("cmpl-", "text_completion");
     let envelope = Envelope::parse(&mut fields, server, names, &sampling, streamed)?;
 
@@ -69,7 +74,9 @@ pub(super) fn parse(mut fields: Fields, server: &Server, sizes: &Sizes, streamed
     };
     let offsets = prompts.iter().flat_map(|ids| vec![start(ids); sampling.n]).collect();
     let scored = envelope.prompt_logprobs.max(logprobs.filter(|_| echo));
-    let request = |ids| sampling.request(ids).with_echo(echo).with_prompt_logprobs(scored);
+    let request = |ids| {
+        sampling.request(ids).with_echo(echo).with_prompt_only(prompt_only).with_prompt_logprobs(scored)
+    };
     let requests: Vec<_> = prompts.into_iter().map(request).collect();
     copies::check_prompt_logprobs(server, &requests)?;
     Ok((requests, Box::new(Completions { envelope, logprobs, echo, offsets })))
