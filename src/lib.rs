@@ -80,6 +80,8 @@ pub use rules::params::{FilterName, LogprobsMode, LoopAction, RepetitionDetectio
 pub use rules::params::{ParamOverrides, generation_config::GenerationConfig};
 pub use rules::state::RequestState;
 pub use rules::thinking::ThinkingMarkers;
+#[cfg(feature = "metrics")]
+pub use running::stats::describe_metrics;
 pub use running::stats::{Latency, Stats};
 pub use running::{health, inject, model, runner};
 #[cfg(feature = "serde")]

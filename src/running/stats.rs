@@ -33,7 +33,7 @@ impl Latency {
 }
 
 macro_rules! stats {
-    (counts { $($(#[$doc:meta])* $count:ident,)* } latencies { $($(#[$latency_doc:meta])* $latency:ident,)* }) => {
+    (counts { $($(#[doc = $doc:literal])+ $count:ident,)* } latencies { $($(#[doc = $latency_doc:literal])+ $latency:ident,)* }) => {
         /// What happened in one step, or in many. The rows of warm-up, canaries and audits are left out.
         ///
         /// ```
@@ -49,8 +49,8 @@ macro_rules! stats {
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         #[non_exhaustive]
         pub struct Stats {
-            $($(#[$doc])* pub $count: u64,)*
-            $($(#[$latency_doc])* pub $latency: Latency,)*
+            $($(#[doc = $doc])+ pub $count: u64,)*
+            $($(#[doc = $latency_doc])+ pub $latency: Latency,)*
             /// Under a [sharded](crate::shards) sampler, the ranks that have had a corrupt part of a row.
             pub corrupt_ranks: Ranks,
         }
@@ -81,6 +81,22 @@ macro_rules! stats {
                     })*
                 }
             }
+        }
+
+        /// Gives the installed recorder a help text for each metric of statistics, health and counters. Call it once.
+        #[cfg(feature = "metrics")]
+        pub fn describe_metrics() {
+            $(metrics::describe_counter!(concat!("logitguard_", stringify!($count), "_total"), concat!($($doc),+).trim());)*
+            $(metrics::describe_histogram!(
+                concat!("logitguard_", stringify!($latency), "_seconds"),
+                concat!($($latency_doc),+).trim()
+            );)*
+            metrics::describe_counter!(
+                "logitguard_corrupt_shard_steps_total",
+                "Steps in which this rank had a corrupt part of a row."
+            );
+            metrics::describe_gauge!("logitguard_health", "0 while healthy, 1 while suspect, and 2 once unhealthy.");
+            crate::backend::counters::describe();
         }
     };
 }

@@ -158,6 +158,7 @@ impl Server {
             let _inside = runtime.enter();
             connection::Listener::new(listener, &self)?
         };
+        describe_metrics();
         let places = self.max_queue.saturating_add(engine.runner().sampler().config().max_slots());
         let (commands, inbox) = mpsc::channel();
         let shared = Arc::new(Shared {
@@ -189,6 +190,17 @@ impl Server {
         ended.unwrap_or_else(|panic| resume_unwind(panic));
         Ok(())
     }
+}
+
+fn describe_metrics() {
+    crate::running::stats::describe_metrics();
+    metrics::describe_gauge!("logitguard_ready", "1 unless the engine is unhealthy.");
+    metrics::describe_gauge!("logitguard_open_requests", "Requests that the engine has taken and not ended.");
+    metrics::describe_gauge!("logitguard_free_kv_blocks", "KV blocks that nothing holds.");
+    metrics::describe_counter!(
+        "logitguard_http_failures_total",
+        "Error replies and failed streams, by their code."
+    );
 }
 
 impl std::fmt::Debug for Server {

@@ -1,10 +1,12 @@
 """What clients rely on beyond the answer itself."""
 
+import subprocess
 from typing import Any
 
 import pytest
 from clients import Clients, request
-from server import MODEL_NAME
+from openai import BadRequestError
+from server import MODEL_NAME, serve
 from tiny_model import token_id
 from wire import strict_json
 
@@ -94,3 +96,42 @@ def test_anthropic_lists_the_model(clients: Clients) -> None:
         MODEL_NAME,
     )
     assert model.created_at.year > 2000
+
+
+@pytest.mark.parametrize("extra", [{}, {"verify": True}, {"logit_bias": {"2": 100}}, {"return_entropy": True}])
+@pytest.mark.parametrize("prompt", ["<s>", "<s>hello é"])
+def test_echo_with_no_tokens_scores_the_prompt_alone(clients: Clients, prompt: str, extra: Any) -> None:
+    def ask(max_tokens: int, **more: Any) -> Any:
+        return clients.openai.completions.create(
+            model=MODEL_NAME, prompt=[prompt] * 2, n=2, echo=True, logprobs=2, max_tokens=max_tokens, **more
+        )
+
+    alone, longer = ask(0, extra_body=extra), ask(1).choices[0].logprobs
+    assert (alone.usage.completion_tokens, len(alone.choices)) == (0, 4)
+    for choice in alone.choices:
+        assert (choice.text, choice.finish_reason) == (prompt.removeprefix("<s>"), "length")
+        for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset"):
+            assert getattr(choice.logprobs, name) == getattr(longer, name)[:-1]
+
+
+def test_echo_with_no_tokens_streams_the_prompt(clients: Clients) -> None:
+    chunks = clients.openai.completions.create(model=MODEL_NAME, prompt="hi", echo=True, max_tokens=0, stream=True)
+    assert [(chunk.choices[0].text, chunk.choices[0].finish_reason) for chunk in chunks] == [("hi", "length")]
+
+
+@pytest.mark.parametrize("extra", [{"echo": False}, {"echo": True, "min_tokens": 1}])
+def test_no_tokens_is_otherwise_refused(clients: Clients, extra: Any) -> None:
+    with pytest.raises(BadRequestError, match="max_tokens"):
+        clients.openai.completions.create(model=MODEL_NAME, prompt="hi", max_tokens=0, extra_body=extra)
+
+
+def test_metrics_pass_promtool(model: str) -> None:
+    with serve(model, "--canary-period", "0") as server:
+        clients = Clients(server)
+        clients.text("chat")
+        assert server.get("/nowhere")[0] == 404
+        text = server.get("/metrics")[1]
+    for kind in ("nan_rows_total", "request_seconds", "health", "ready", "topk_faults", "http_failures_total"):
+        assert f"# HELP logitguard_{kind} " in text
+    checked = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True, text=True, check=False)
+    assert (checked.returncode, checked.stderr) == (0, "")

@@ -91,6 +91,26 @@ impl Counters {
     }
 }
 
+/// Gives the gauges of [`Counters::publish`] their help texts.
+#[cfg(feature = "metrics")]
+pub(crate) fn describe() {
+    let texts: [_; TEN.len()] = [
+        "Rows that tried top-k's buffer of candidates.",
+        "Rows whose buffer of candidates overflowed.",
+        "Rows that restarted on the exact path that needs no buffer.",
+        "Rows on which a kernel found an invariant broken. It must stay 0.",
+        "Rows that were split across blocks.",
+        "Split rows whose tie at the kth value was cut.",
+        "Values that cutting those ties left out.",
+        "Split rows on which a kernel found an invariant broken. It must stay 0.",
+        "1 while the exact path is in force, which it always is.",
+        "1 while the exact path is in force for split rows, which it always is.",
+    ];
+    for (name, text) in TEN.into_iter().zip(texts) {
+        metrics::describe_gauge!(format!("logitguard_topk_{name}"), text);
+    }
+}
+
 /// The part of a backend that keeps counters. Each call comes after the work queued so far.
 pub(crate) trait Counted {
     fn counters(&mut self) -> Result<Counters>;
