@@ -63,10 +63,8 @@ fn the_vocabulary_gives_the_text_of_transformers() {
 
 #[test]
 fn token_bytes_agree_with_the_decoder_of_tokenizers() {
-    let repo = hf_hub::HFClientSync::new().unwrap().model("HuggingFaceTB", "SmolLM2-135M-Instruct");
     let vocabulary = TOKENIZER.vocabulary();
-    let path = repo.download_file().filename("tokenizer.json").local_files_only(true).send().unwrap();
-    let theirs = tokenizers::Tokenizer::from_file(path).unwrap();
+    let theirs = tokenizers::Tokenizer::from_file(CHECKPOINT.dir().join("tokenizer.json")).unwrap();
     assert_eq!(vocabulary.len(), theirs.get_vocab_size(true));
     for id in 0..vocabulary.len() as u32 {
         assert_eq!(String::from_utf8_lossy(vocabulary.bytes(id)), theirs.decode(&[id], false).unwrap());

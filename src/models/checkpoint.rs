@@ -17,6 +17,7 @@ pub struct Checkpoint {
     dir: PathBuf,
     config_json: String,
     config: Config,
+    warning: Option<String>,
     /// The model needs the tokenizer's id range, and parsing it twice would slow every start.
     encoder: OnceLock<Option<Arc<tokenizers::Tokenizer>>>,
 }
@@ -27,7 +28,7 @@ impl Checkpoint {
     /// network; any other is downloaded there.
     ///
     /// # Errors
-    /// [`LoadError::NoSuchFolder`] or [`LoadError::Download`] if the files cannot be had.
+    /// [`LoadError::NoSuchFolder`], [`LoadError::Download`] or [`LoadError::Incomplete`] if the files cannot be had.
     /// [`LoadError::Io`], [`LoadError::Invalid`] or [`LoadError::Unsupported`] for `config.json`,
     /// which is judged before any weights are downloaded.
     pub fn open(id_or_dir: impl AsRef<Path>) -> Result<Self, LoadError> {
@@ -42,18 +43,47 @@ impl Checkpoint {
         id_or_dir: impl AsRef<Path>,
         progress: impl Fn(&DownloadProgress) + Send + Sync + 'static,
     ) -> Result<Self, LoadError> {
+        Self::open_revision(id_or_dir, None, progress)
+    }
+
+    /// As [`open_with_progress`](Self::open_with_progress), at a branch, a tag or a commit of a hub model.
+    /// `None` is `main`.
+    ///
+    /// # Errors
+    /// As [`open`](Self::open), and [`LoadError::Unsupported`] for a malformed revision or one of a local folder.
+    pub fn open_revision(
+        id_or_dir: impl AsRef<Path>,
+        revision: Option<&str>,
+        progress: impl Fn(&DownloadProgress),
+    ) -> Result<Self, LoadError> {
         let given = id_or_dir.as_ref();
-        let dir = if given.is_dir() {
-            given.to_owned()
+        let (dir, warning) = if given.is_dir() {
+            if let Some(revision) = revision {
+                return Err(LoadError::unsupported(
+                    "revision",
+                    revision,
+                    "none, since the model is a local folder",
+                ));
+            }
+            (given.to_owned(), None)
         } else if let Some(id) = given.to_str().filter(|id| hub::is_id(id)) {
-            hub::snapshot(id, &progress)?
+            hub::snapshot(id, revision.unwrap_or(hub::DEFAULT_REVISION), &progress)?
         } else {
             return Err(LoadError::NoSuchFolder { path: given.into() });
         };
+        if let Some(warning) = &warning {
+            tracing::warn!("{warning}");
+        }
         let path = dir.join(files::CONFIG);
         let config_json = files::read_text(&path)?;
         let config = Config::parse(&path, &config_json)?;
-        Ok(Self { dir, config_json, config, encoder: OnceLock::new() })
+        Ok(Self { dir, config_json, config, warning, encoder: OnceLock::new() })
+    }
+
+    /// Set if the model comes from a cache that may lack some of its files, and the hub could not be asked.
+    /// It is also logged through `tracing`.
+    pub fn warning(&self) -> Option<&str> {
+        self.warning.as_deref()
     }
 
     getters! {

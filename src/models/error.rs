@@ -23,6 +23,20 @@ pub enum LoadError {
         /// What went wrong.
         cause: String,
     },
+    /// Another tool has cached the model without files that can change its prompts, and the hub refuses to say
+    /// whether it has them.
+    #[error(
+        "the cached {id} lacks {files}, which can change its prompts: {cause}. HF_HUB_OFFLINE=1 uses it as it is"
+    )]
+    #[non_exhaustive]
+    Incomplete {
+        /// The hub id.
+        id: String,
+        /// The names of those files.
+        files: String,
+        /// What went wrong.
+        cause: String,
+    },
     /// A file is missing or unreadable.
     #[error("cannot read {}: {cause}", path.display())]
     #[non_exhaustive]

@@ -1,10 +1,8 @@
 //! The layer graph of Llama, Qwen2 and Qwen3, which differ only in biases and a norm on the heads.
 
-use candle_core::Tensor;
-
 use super::LoadError;
 use super::config::Config;
-use super::ops::Ops;
+use super::ops::{self, Ops};
 use super::weights::Weights;
 use crate::running::model::Batch;
 
@@ -15,18 +13,18 @@ pub(super) struct Graph<O: Ops> {
     pub config: Config,
     embedding: O::Matrix,
     layers: Vec<Layer<O>>,
-    norm: Tensor,
+    norm: O::Vector,
     head: O::Matrix,
 }
 
 struct Layer<O: Ops> {
-    attention_norm: Tensor,
+    attention_norm: O::Vector,
     query: Linear<O>,
     key: Linear<O>,
     value: Linear<O>,
-    query_and_key_norms: Option<[Tensor; 2]>,
+    query_and_key_norms: Option<[O::Vector; 2]>,
     output: Linear<O>,
-    mlp_norm: Tensor,
+    mlp_norm: O::Vector,
     gate: Linear<O>,
     up: Linear<O>,
     down: Linear<O>,
@@ -34,7 +32,7 @@ struct Layer<O: Ops> {
 
 struct Linear<O: Ops> {
     weight: O::Matrix,
-    bias: Option<Tensor>,
+    bias: Option<O::Vector>,
 }
 
 impl<O: Ops> Graph<O> {
@@ -46,7 +44,7 @@ impl<O: Ops> Graph<O> {
         let head = if is_tied { embedding.clone() } else { table(HEAD)? };
         let layers = (0..config.layers).map(|index| Layer::load(ops, &config, weights, index));
         let layers = layers.collect::<Result<_, _>>()?;
-        let norm = weights.vector(ops.device(), "model.norm.weight", config.hidden)?;
+        let norm = weights.vector(ops, "model.norm.weight", config.hidden)?;
         Ok(Self { config, embedding, layers, norm, head })
     }
 
@@ -57,11 +55,11 @@ impl<O: Ops> Graph<O> {
         batch: &Batch,
         cache: &mut O::Cache,
         paging: &O::Paging,
-    ) -> candle_core::Result<Option<O::Activation>> {
-        let eps = self.config.norm_eps;
+    ) -> ops::Result<Option<O::Activation>> {
+        let Config { norm_eps: eps, head_dim, .. } = self.config;
         let mut x = ops.embed(batch.token_ids(), &self.embedding)?;
         let angles =
-            self.config.rope.angles(batch.sequences().flat_map(|seq| seq.positions()), ops.device())?;
+            ops.vector(self.config.rope.angles(batch.sequences().flat_map(|seq| seq.positions())))?;
         for (index, layer) in self.layers.iter().enumerate() {
             let normed = ops.rms_norm(&x, &layer.attention_norm, eps)?;
             let mut query = layer.query.apply(ops, &normed)?;
@@ -71,7 +69,7 @@ impl<O: Ops> Graph<O> {
                 query = ops.rms_norm(&query, query_norm, eps)?;
                 key = ops.rms_norm(&key, key_norm, eps)?;
             }
-            let (query, key) = (ops.rope(&query, &angles)?, ops.rope(&key, &angles)?);
+            let (query, key) = (ops.rope(&query, &angles, head_dim)?, ops.rope(&key, &angles, head_dim)?);
             let mut attended = ops.paged_attention([&query, &key, &value], cache, index, paging)?;
             // The cache is complete, so from here on only the rows that want logits matter.
             if index + 1 == self.layers.len() {
@@ -103,42 +101,38 @@ fn wanted_rows(batch: &Batch) -> Vec<u32> {
 
 impl<O: Ops> Layer<O> {
     fn load(ops: &mut O, config: &Config, weights: &Weights, index: usize) -> Result<Self, LoadError> {
-        let device = &ops.device().clone();
-        let vector = |name: &str, len| weights.vector(device, &format!("model.layers.{index}.{name}"), len);
-        let mut linear = |name: &str, outputs, inputs, bias: bool| {
+        let path = |name: &str, part: &str| format!("model.layers.{index}.{name}.{part}");
+        let norm = |ops: &O, name, len| weights.vector(ops, &path(name, "weight"), len);
+        let linear = |ops: &mut O, name, outputs, inputs, bias: bool| {
             Ok::<_, LoadError>(Linear {
-                weight: weights.matrix(
-                    ops,
-                    &format!("model.layers.{index}.{name}.weight"),
-                    outputs,
-                    inputs,
-                )?,
-                bias: bias.then(|| vector(&format!("{name}.bias"), outputs)).transpose()?,
+                weight: weights.matrix(ops, &path(name, "weight"), outputs, inputs)?,
+                bias: bias.then(|| weights.vector(ops, &path(name, "bias"), outputs)).transpose()?,
             })
         };
         let Config { hidden, intermediate, head_dim, .. } = *config;
         let (query_width, kv_width) = (config.heads * head_dim, config.kv_heads * head_dim);
-        let head_norm = |name: &str| vector(&format!("self_attn.{name}.weight"), head_dim);
         Ok(Self {
-            attention_norm: vector("input_layernorm.weight", hidden)?,
-            query: linear("self_attn.q_proj", query_width, hidden, config.qkv_bias)?,
-            key: linear("self_attn.k_proj", kv_width, hidden, config.qkv_bias)?,
-            value: linear("self_attn.v_proj", kv_width, hidden, config.qkv_bias)?,
+            attention_norm: norm(ops, "input_layernorm", hidden)?,
+            query: linear(ops, "self_attn.q_proj", query_width, hidden, config.qkv_bias)?,
+            key: linear(ops, "self_attn.k_proj", kv_width, hidden, config.qkv_bias)?,
+            value: linear(ops, "self_attn.v_proj", kv_width, hidden, config.qkv_bias)?,
             query_and_key_norms: match config.qk_norm {
-                true => Some([head_norm("q_norm")?, head_norm("k_norm")?]),
+                true => {
+                    Some([norm(ops, "self_attn.q_norm", head_dim)?, norm(ops, "self_attn.k_norm", head_dim)?])
+                }
                 false => None,
             },
-            output: linear("self_attn.o_proj", hidden, query_width, config.output_bias)?,
-            mlp_norm: vector("post_attention_layernorm.weight", hidden)?,
-            gate: linear("mlp.gate_proj", intermediate, hidden, config.mlp_bias)?,
-            up: linear("mlp.up_proj", intermediate, hidden, config.mlp_bias)?,
-            down: linear("mlp.down_proj", hidden, intermediate, config.mlp_bias)?,
+            output: linear(ops, "self_attn.o_proj", hidden, query_width, config.output_bias)?,
+            mlp_norm: norm(ops, "post_attention_layernorm", hidden)?,
+            gate: linear(ops, "mlp.gate_proj", intermediate, hidden, config.mlp_bias)?,
+            up: linear(ops, "mlp.up_proj", intermediate, hidden, config.mlp_bias)?,
+            down: linear(ops, "mlp.down_proj", hidden, intermediate, config.mlp_bias)?,
         })
     }
 }
 
 impl<O: Ops> Linear<O> {
-    fn apply(&self, ops: &mut O, x: &O::Activation) -> candle_core::Result<O::Activation> {
+    fn apply(&self, ops: &mut O, x: &O::Activation) -> ops::Result<O::Activation> {
         ops.linear(x, &self.weight, self.bias.as_ref())
     }
 }

@@ -41,6 +41,6 @@ pub use hub::DownloadProgress;
 pub use llama::Llama;
 pub use tokenizer::Tokenizer;
 // For the binary's `replay`. It is no part of the API.
-#[cfg(feature = "cli")]
+#[cfg(feature = "generate")]
 #[doc(hidden)]
 pub use weights::read_safetensors_header;

@@ -2,11 +2,11 @@
 
 use std::io::Read;
 
-use candle_core::{DType, Device, Result, Tensor};
-
 use crate::base::{BoxError, TokenId};
-use crate::logits::Logits;
+use crate::logits::{Dtype, Logits};
 use crate::running::model::{Batch, KvLayout};
+
+pub(super) type Result<T> = std::result::Result<T, BoxError>;
 
 /// What the KV cache holds for each position.
 #[derive(Clone, Copy)]
@@ -19,6 +19,8 @@ pub(super) struct KvShape {
 pub(super) trait Ops: Send + Sync {
     /// The weights of a linear layer or an embedding. A clone shares the memory.
     type Matrix: Clone + Send + Sync;
+    /// A norm's weight, a bias or a step's angles, in f32.
+    type Vector: Send + Sync;
     /// A row of f32 for each token.
     type Activation;
     type Cache: Send + Sync;
@@ -26,8 +28,6 @@ pub(super) trait Ops: Send + Sync {
     type Paging;
     /// Held for as long as work is being queued.
     type Turn;
-
-    fn device(&self) -> &Device;
 
     /// Orders this turn's work after that of earlier turns, whichever thread took those, and takes back
     /// the logits that were lent.
@@ -37,10 +37,12 @@ pub(super) trait Ops: Send + Sync {
     fn read_matrix(
         &mut self,
         source: &mut dyn Read,
-        dtype: DType,
+        dtype: Dtype,
         outputs: usize,
         inputs: usize,
     ) -> Result<Self::Matrix>;
+
+    fn vector(&self, values: Vec<f32>) -> Result<Self::Vector>;
 
     fn kv_bytes_per_token(&self, shape: KvShape) -> usize;
 
@@ -56,21 +58,27 @@ pub(super) trait Ops: Send + Sync {
     fn select(&mut self, x: &Self::Activation, rows: &[u32]) -> Result<Self::Activation>;
 
     /// Keeps the logits until the next [`begin`](Self::begin), and shows them.
-    fn lend(&mut self, logits: Self::Activation) -> std::result::Result<Logits<'_>, BoxError>;
+    fn lend(&mut self, logits: Self::Activation) -> Result<Logits<'_>>;
 
     /// `x * weightᵀ + bias`.
     fn linear(
         &mut self,
         x: &Self::Activation,
         weight: &Self::Matrix,
-        bias: Option<&Tensor>,
+        bias: Option<&Self::Vector>,
     ) -> Result<Self::Activation>;
 
     /// RMS normalisation of each run of `weight`'s length: a whole row, or each head of it.
-    fn rms_norm(&mut self, x: &Self::Activation, weight: &Tensor, eps: f32) -> Result<Self::Activation>;
+    fn rms_norm(&mut self, x: &Self::Activation, weight: &Self::Vector, eps: f32)
+    -> Result<Self::Activation>;
 
     /// Rotates the two halves of each head by the token's row of `angles`: cosines, then sines.
-    fn rope(&mut self, x: &Self::Activation, angles: &Tensor) -> Result<Self::Activation>;
+    fn rope(
+        &mut self,
+        x: &Self::Activation,
+        angles: &Self::Vector,
+        head_dim: usize,
+    ) -> Result<Self::Activation>;
 
     /// `silu(gate) * up`.
     fn swiglu(&mut self, gate: &Self::Activation, up: &Self::Activation) -> Result<Self::Activation>;

@@ -2,8 +2,6 @@
 
 use std::f64::consts::TAU;
 
-use candle_core::{Device, Result, Tensor};
-
 /// Llama 3's stretch of the context: a pair that turns fewer than `low` times over the trained
 /// context is slowed by `factor`, one that turns more than `high` times is kept, and those between
 /// are blended.
@@ -34,7 +32,7 @@ impl Rope {
 
     /// A row for each position: its cosines, then its sines. They are computed for each step, since
     /// a table of the whole context can be larger than a small model.
-    pub fn angles(&self, positions: impl Iterator<Item = usize>, device: &Device) -> Result<Tensor> {
+    pub fn angles(&self, positions: impl Iterator<Item = usize>) -> Vec<f32> {
         let mut rows = Vec::new();
         for position in positions {
             // The product is rounded to f32, as it was in training.
@@ -42,6 +40,6 @@ impl Rope {
             rows.extend(angles.clone().map(|angle| angle.cos() as f32));
             rows.extend(angles.map(|angle| angle.sin() as f32));
         }
-        Tensor::from_vec(rows, ((), 2 * self.frequencies.len()), device)
+        rows
     }
 }

@@ -6,12 +6,12 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use candle_core::{DType, Device, Tensor};
-use safetensors::Dtype;
+use half::{bf16, f16};
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::ops::Ops;
 use super::{LoadError, files};
+use crate::logits::Dtype;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -63,13 +63,19 @@ impl Weights {
     }
 
     /// A norm's weight or a bias, widened to f32.
-    pub fn vector(&self, device: &Device, name: &str, len: usize) -> Result<Tensor, LoadError> {
-        let (dtype, mut file) = self.seek(name, &[len])?;
-        let mut bytes = vec![0; len * dtype.size_in_bytes()];
-        file.read_exact(&mut bytes).map_err(|cause| LoadError::tensor(name, cause))?;
-        Tensor::from_raw_buffer(&bytes, dtype, &[len], &Device::Cpu)
-            .and_then(|vector| vector.to_dtype(DType::F32)?.to_device(device))
-            .map_err(|cause| LoadError::tensor(name, cause))
+    pub fn vector<O: Ops>(&self, ops: &O, name: &str, len: usize) -> Result<O::Vector, LoadError> {
+        fn read<T: bytemuck::Pod + Into<f32>>(mut file: &File, len: usize) -> io::Result<Vec<f32>> {
+            let mut stored = vec![T::zeroed(); len];
+            file.read_exact(bytemuck::cast_slice_mut(&mut stored))?;
+            Ok(stored.into_iter().map(T::into).collect())
+        }
+        let values = match self.seek(name, &[len])? {
+            (Dtype::F32, file) => read::<f32>(file, len),
+            (Dtype::F16, file) => read::<f16>(file, len),
+            (Dtype::Bf16, file) => read::<bf16>(file, len),
+        };
+        let values = values.map_err(|cause| LoadError::tensor(name, cause))?;
+        ops.vector(values).map_err(|cause| LoadError::tensor(name, cause))
     }
 
     /// Whether the tensor `name` is not stored, or has the bytes of `original`.
@@ -96,14 +102,14 @@ impl Weights {
     }
 
     /// Checks a tensor's type and shape, and returns its file, at its first byte.
-    fn seek(&self, name: &str, shape: &[usize]) -> Result<(DType, &File), LoadError> {
+    fn seek(&self, name: &str, shape: &[usize]) -> Result<(Dtype, &File), LoadError> {
         let Some((shard, info)) = self.tensors.get(name) else {
             return Err(LoadError::tensor(name, "it is missing from the checkpoint"));
         };
         let dtype = match info.dtype {
-            Dtype::F32 => DType::F32,
-            Dtype::F16 => DType::F16,
-            Dtype::BF16 => DType::BF16,
+            safetensors::Dtype::F32 => Dtype::F32,
+            safetensors::Dtype::F16 => Dtype::F16,
+            safetensors::Dtype::BF16 => Dtype::Bf16,
             other => {
                 let found = format_args!("{other:?} in {name}");
                 return Err(LoadError::unsupported("weight type", found, "f32, f16 or bf16"));

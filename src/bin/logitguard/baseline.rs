@@ -95,7 +95,9 @@ fn check(path: &Path, force_env: bool, mut args: EngineArgs) -> Exit {
         .map_err(|error| Failure::Input(format!("cannot read {}: {error}", path.display())))?;
     let recorded = baseline.origin();
     if args.model.as_ref().is_none_or(|given| is_same_folder(given, recorded.model())) {
-        args.model = Some(recorded.model().to_owned());
+        let pinned = recorded.model().split_once('@').filter(|_| !Path::new(recorded.model()).exists());
+        args.model = Some(pinned.map_or(recorded.model(), |(id, _)| id).to_owned());
+        args.revision = args.revision.or(pinned.map(|(_, revision)| revision.to_owned()));
     }
     let differences = recorded.differences(&origin(&args)?);
     if !differences.is_empty() {
@@ -111,7 +113,8 @@ fn check(path: &Path, force_env: bool, mut args: EngineArgs) -> Exit {
 }
 
 fn origin(args: &EngineArgs) -> Result<Origin, Failure> {
-    Ok(Origin::new(args.model(), Environment::detect(args.sampler.backend())?))
+    let model = args.revision.as_ref().map_or(args.model().to_owned(), |it| format!("{}@{it}", args.model()));
+    Ok(Origin::new(model, Environment::detect(args.sampler.backend())?))
 }
 
 fn is_same_folder(a: &str, b: &str) -> bool {

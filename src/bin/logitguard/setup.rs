@@ -137,6 +137,9 @@ pub struct EngineArgs {
     /// A model on the Hugging Face Hub, or a local folder
     #[arg(long, value_name = "ID|DIR", default_value = DEFAULT_MODEL)]
     pub model: Option<String>,
+    /// The branch, tag or commit of a model on the hub [default: main]
+    #[arg(long, value_name = "NAME")]
+    pub revision: Option<String>,
     /// The size of the KV cache [default: a full context for each sequence, up to 4 GiB]
     #[arg(long, value_name = "N")]
     kv_tokens: Option<NonZero<usize>>,
@@ -255,7 +258,7 @@ impl EngineArgs {
             })
         });
         let recorder = recorder.transpose()?;
-        let checkpoint = download(self.model())?;
+        let checkpoint = download(self.model(), self.revision.as_deref())?;
         let default_params = match self.no_sampling_defaults {
             true => SamplingParams::new(),
             false => checkpoint.generation_config()?.sampling_params().map_err(|error| {
@@ -319,7 +322,7 @@ impl EngineArgs {
 
 /// The engine compares only the sizes of the two vocabularies. Here their tokens are known too.
 fn open_drafter(name: &str, target: Option<&Tokenizer>) -> Result<Checkpoint, Failure> {
-    let checkpoint = download(name)?;
+    let checkpoint = download(name, None)?;
     if let (Some(own), Some(target)) = (checkpoint.load_tokenizer()?, target) {
         let (own, target) = (own.vocabulary(), target.vocabulary());
         if let Some(id) =
@@ -349,12 +352,12 @@ pub fn draft_report(stats: &Stats) -> Option<String> {
 }
 
 /// Opens a checkpoint, showing downloads as a bar on a terminal and as a line for each tenth elsewhere.
-fn download(model: &str) -> Result<Checkpoint, Failure> {
+fn download(model: &str, revision: Option<&str>) -> Result<Checkpoint, Failure> {
     let template = "downloading {msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}";
     let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
     let bar = ProgressBar::no_length().with_style(style);
     let (shown, logged) = (bar.clone(), parking_lot::Mutex::new((String::new(), 0)));
-    let checkpoint = Checkpoint::open_with_progress(model, move |progress: &DownloadProgress| {
+    let checkpoint = Checkpoint::open_revision(model, revision, move |progress: &DownloadProgress| {
         let (file, bytes, total) = (progress.file(), progress.bytes(), progress.total());
         if std::io::stderr().is_terminal() {
             shown.set_message(file.to_owned());
@@ -367,5 +370,9 @@ fn download(model: &str) -> Result<Checkpoint, Failure> {
         }
     });
     bar.finish_and_clear();
-    Ok(checkpoint?)
+    let checkpoint = checkpoint?;
+    if let Some(warning) = checkpoint.warning() {
+        note(format_args!("warning: {warning}"));
+    }
+    Ok(checkpoint)
 }

@@ -3,8 +3,9 @@
 
 use std::sync::Arc;
 
-use candle_core::Result;
 use parking_lot::Mutex;
+
+use super::Result;
 
 /// The row width that a buffer last had, and the buffer.
 type Spare = (usize, Vec<f32>);

@@ -5,7 +5,6 @@
 //! positions. A page may also hold positions that the token must not see. Their scores are computed and
 //! dropped, and their values never read: masking by a multiplication would let a stale NaN through.
 
-use candle_core::Result;
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, f32x16};
 use parking_lot::Mutex;
@@ -14,7 +13,7 @@ use super::kv_cache::HeadCache;
 use super::math::softmax_weights;
 use super::paging::Run;
 use super::tile::{self, PANEL};
-use super::{Activation, Cpu, KvCache, KvShape, Paging};
+use super::{Activation, Cpu, KvCache, KvShape, Paging, Result};
 use crate::base::simd::{dispatch, is_wide};
 
 /// The most query heads that share one pass over the cache.

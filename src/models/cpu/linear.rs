@@ -4,15 +4,15 @@
 //! band times a run of consecutive strips. It reads each strip from memory once, widens it in registers, and
 //! multiplies it by the band a few rows (a *tile*) at a time. No two jobs write the same output.
 
-use candle_core::{DType, Result, Tensor, bail};
 use fearless_simd::prelude::*;
 use half::{bf16, f16};
 
 use super::matrix::{Line, STRIP};
 use super::tile::{self, PANEL};
 use super::weight::Weight;
-use super::{Activation, Cpu, Host, Matrix, reserve};
+use super::{Activation, Cpu, Matrix, Result, reserve};
 use crate::base::simd::{dispatch, is_wide, prefetch};
+use crate::logits::Dtype;
 
 /// Tokens in a band, whose activations should stay in the L2 cache while the strips pass.
 const BAND: usize = 48;
@@ -22,18 +22,17 @@ const JOB_WEIGHTS: usize = 1 << 19;
 const WIDE_ROWS: usize = 8;
 
 impl Cpu {
-    pub fn linear(&mut self, x: &Activation, weight: &Matrix, bias: Option<&Tensor>) -> Result<Activation> {
+    pub fn linear(&mut self, x: &Activation, weight: &Matrix, bias: Option<&[f32]>) -> Result<Activation> {
         if x.width != weight.inputs {
-            bail!("a linear layer of {} inputs was given {}", weight.inputs, x.width);
+            return Err(format!("a linear layer of {} inputs was given {}", weight.inputs, x.width).into());
         }
         let mut out = self.spares.take(x.tokens(), weight.outputs)?;
         match weight.dtype {
-            DType::BF16 => self.multiply::<bf16>(x.values(), weight, out.values_mut()),
-            DType::F16 => self.multiply::<f16>(x.values(), weight, out.values_mut()),
-            _ => self.multiply::<f32>(x.values(), weight, out.values_mut()),
+            Dtype::Bf16 => self.multiply::<bf16>(x.values(), weight, out.values_mut()),
+            Dtype::F16 => self.multiply::<f16>(x.values(), weight, out.values_mut()),
+            Dtype::F32 => self.multiply::<f32>(x.values(), weight, out.values_mut()),
         }?;
-        if let Some(bias) = bias.map(Host::of) {
-            let bias = bias.values()?;
+        if let Some(bias) = bias {
             for row in out.values_mut().chunks_exact_mut(weight.outputs) {
                 row.iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
             }

@@ -3,14 +3,14 @@
 use std::io::Read;
 use std::ops::Range;
 
-use candle_core::{DType, Result, bail};
 use half::{bf16, f16};
 use memmap2::MmapMut;
 
 use super::tile::PANEL;
 use super::weight::Weight;
-use super::{Activation, Cpu};
+use super::{Activation, Cpu, Result};
 use crate::base::TokenId;
+use crate::logits::Dtype;
 
 /// Outputs in a strip: two panels, stored side by side.
 pub(super) const STRIP: usize = 2 * PANEL;
@@ -34,7 +34,7 @@ pub(super) struct Matrices {
 pub(in crate::models) struct Matrix {
     mapping: usize,
     bytes: Range<usize>,
-    pub(super) dtype: DType,
+    pub(super) dtype: Dtype,
     pub(super) outputs: usize,
     pub(super) inputs: usize,
 }
@@ -44,18 +44,17 @@ impl Matrices {
     pub fn read(
         &mut self,
         source: &mut dyn Read,
-        dtype: DType,
+        dtype: Dtype,
         outputs: usize,
         inputs: usize,
     ) -> Result<Matrix> {
-        let bytes = self.allot(outputs.next_multiple_of(STRIP) * inputs * dtype.size_in_bytes())?;
+        let bytes = self.allot(outputs.next_multiple_of(STRIP) * inputs * dtype.size())?;
         let mapping = self.mappings.len() - 1;
         let memory = &mut self.mappings[mapping][bytes.clone()];
         match dtype {
-            DType::F32 => pack::<f32>(source, outputs, inputs, memory),
-            DType::F16 => pack::<f16>(source, outputs, inputs, memory),
-            DType::BF16 => pack::<bf16>(source, outputs, inputs, memory),
-            other => bail!("no kernel for {other:?} weights"),
+            Dtype::F32 => pack::<f32>(source, outputs, inputs, memory),
+            Dtype::F16 => pack::<f16>(source, outputs, inputs, memory),
+            Dtype::Bf16 => pack::<bf16>(source, outputs, inputs, memory),
         }?;
         Ok(Matrix { mapping, bytes, dtype, outputs, inputs })
     }
@@ -110,9 +109,9 @@ impl Cpu {
     pub fn embed(&self, ids: &[TokenId], table: &Matrix) -> Result<Activation> {
         let mut out = self.spares.take(ids.len(), table.inputs)?;
         match table.dtype {
-            DType::BF16 => self.matrices.gather::<bf16>(table, ids, out.values_mut()),
-            DType::F16 => self.matrices.gather::<f16>(table, ids, out.values_mut()),
-            _ => self.matrices.gather::<f32>(table, ids, out.values_mut()),
+            Dtype::Bf16 => self.matrices.gather::<bf16>(table, ids, out.values_mut()),
+            Dtype::F16 => self.matrices.gather::<f16>(table, ids, out.values_mut()),
+            Dtype::F32 => self.matrices.gather::<f32>(table, ids, out.values_mut()),
         }
         Ok(out)
     }

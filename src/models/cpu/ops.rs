@@ -2,24 +2,19 @@
 
 use std::io::Read;
 
-use candle_core::{DType, Device, Result, Tensor};
-
-use super::{Activation, Cpu, KvCache, KvShape, Matrix, Paging};
-use crate::base::{BoxError, TokenId};
-use crate::logits::Logits;
+use super::{Activation, Cpu, KvCache, KvShape, Matrix, Paging, Result};
+use crate::base::TokenId;
+use crate::logits::{Dtype, Logits};
 use crate::models::ops::Ops;
 use crate::running::model::{Batch, KvLayout};
 
 impl Ops for Cpu {
     type Matrix = Matrix;
+    type Vector = Vec<f32>;
     type Activation = Activation;
     type Cache = KvCache;
     type Paging = Paging;
     type Turn = ();
-
-    fn device(&self) -> &Device {
-        &Device::Cpu
-    }
 
     fn begin(&mut self) -> crate::base::Result<()> {
         self.logits = None;
@@ -29,11 +24,15 @@ impl Ops for Cpu {
     fn read_matrix(
         &mut self,
         source: &mut dyn Read,
-        dtype: DType,
+        dtype: Dtype,
         outputs: usize,
         inputs: usize,
     ) -> Result<Matrix> {
         self.matrices.read(source, dtype, outputs, inputs)
+    }
+
+    fn vector(&self, values: Vec<f32>) -> Result<Vec<f32>> {
+        Ok(values)
     }
 
     fn kv_bytes_per_token(&self, shape: KvShape) -> usize {
@@ -60,21 +59,21 @@ impl Ops for Cpu {
         Ok(out)
     }
 
-    fn lend(&mut self, logits: Activation) -> std::result::Result<Logits<'_>, BoxError> {
+    fn lend(&mut self, logits: Activation) -> Result<Logits<'_>> {
         let logits = self.logits.insert(logits);
         Ok(Logits::new(logits.values(), logits.width)?)
     }
 
-    fn linear(&mut self, x: &Activation, weight: &Matrix, bias: Option<&Tensor>) -> Result<Activation> {
-        Cpu::linear(self, x, weight, bias)
+    fn linear(&mut self, x: &Activation, weight: &Matrix, bias: Option<&Vec<f32>>) -> Result<Activation> {
+        Cpu::linear(self, x, weight, bias.map(Vec::as_slice))
     }
 
-    fn rms_norm(&mut self, x: &Activation, weight: &Tensor, eps: f32) -> Result<Activation> {
+    fn rms_norm(&mut self, x: &Activation, weight: &Vec<f32>, eps: f32) -> Result<Activation> {
         Cpu::rms_norm(self, x, weight, eps)
     }
 
-    fn rope(&mut self, x: &Activation, angles: &Tensor) -> Result<Activation> {
-        Cpu::rope(self, x, angles)
+    fn rope(&mut self, x: &Activation, angles: &Vec<f32>, head_dim: usize) -> Result<Activation> {
+        Cpu::rope(self, x, angles, head_dim)
     }
 
     fn swiglu(&mut self, gate: &Activation, up: &Activation) -> Result<Activation> {

@@ -1,11 +1,10 @@
 //! The operations in which a token's output depends on its own row alone.
 
-use candle_core::{Result, Tensor, bail};
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x8, f32x16};
 
 use super::math::{exp, load_padded};
-use super::{Activation, Cpu, Host, tile};
+use super::{Activation, Cpu, Result, tile};
 use crate::base::simd::{dispatch, fma};
 
 /// Elements in a job. Less work than this is not worth another thread.
@@ -13,9 +12,8 @@ const JOB_ELEMENTS: usize = 8192;
 
 impl Cpu {
     /// RMS normalisation of each run of `weight`'s length: a whole row, or each head of it.
-    pub fn rms_norm(&mut self, x: &Activation, weight: &Tensor, eps: f32) -> Result<Activation> {
-        let (level, weight) = (self.level, Host::of(weight));
-        let weight = weight.values()?;
+    pub fn rms_norm(&mut self, x: &Activation, weight: &[f32], eps: f32) -> Result<Activation> {
+        let level = self.level;
         self.map_rows(x, |_, x, out| {
             for (x, out) in x.chunks_exact(weight.len()).zip(out.chunks_exact_mut(weight.len())) {
                 dispatch!(level, simd => rms_norm(simd, x, weight, eps, out));
@@ -24,9 +22,8 @@ impl Cpu {
     }
 
     /// Rotates the two halves of each head by the token's row of `angles`: cosines, then sines.
-    pub fn rope(&mut self, x: &Activation, angles: &Tensor) -> Result<Activation> {
-        let (head_dim, angles) = (angles.dim(1)?, Host::of(angles));
-        let (half, angles) = (head_dim / 2, angles.values()?);
+    pub fn rope(&mut self, x: &Activation, angles: &[f32], head_dim: usize) -> Result<Activation> {
+        let half = head_dim / 2;
         self.map_rows(x, |token, x, out| {
             let (cos, sin) = angles[token * head_dim..][..head_dim].split_at(half);
             for (x, out) in x.chunks_exact(head_dim).zip(out.chunks_exact_mut(head_dim)) {
@@ -56,7 +53,14 @@ impl Cpu {
         kernel: impl Fn(&[f32], &[f32], &mut [f32]) + Sync,
     ) -> Result<Activation> {
         if (a.tokens(), a.width) != (b.tokens(), b.width) {
-            bail!("{} rows of {} do not match {} of {}", a.tokens(), a.width, b.tokens(), b.width);
+            return Err(format!(
+                "{} rows of {} do not match {} of {}",
+                a.tokens(),
+                a.width,
+                b.tokens(),
+                b.width
+            )
+            .into());
         }
         let b = b.values();
         self.map_rows(a, |token, a, out| kernel(a, &b[token * a.len()..][..a.len()], out))

@@ -1,24 +1,23 @@
 //! Finds a hub model in the standard cache, or downloads it there.
-//!
-//! hf-hub downloads, retries, locks and fills the cache. The rest is ours because hf-hub 1.0 ignores
-//! `HF_HUB_OFFLINE`, sends its HEAD requests on a client that cannot be given a timeout, and looks in the
-//! cache only through a client, which cannot be built on a machine without CA certificates.
 
-use std::error::Error;
+mod cache;
+mod client;
+mod settings;
+
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::time::Duration;
 
-use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFClientSync, HFError};
+use cache::{Cache, Snapshot};
+use client::{Client, Entry};
 
 use super::LoadError;
 use super::config::Config;
 use super::files::{self, CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS};
 use super::files::{TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, WEIGHTS_INDEX};
 
-/// Seconds of silence after which a download fails, unless `HF_HUB_DOWNLOAD_TIMEOUT` is set.
-const STALL_SECONDS: u64 = 60;
+pub(super) const DEFAULT_REVISION: &str = "main";
+/// A repository may lack any of these. Each can change the prompt, the sampling or where an answer ends.
+const OPTIONAL: [&str; 5] = [GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, TOKENIZER];
 
 /// How far the download of one file has come.
 #[derive(Clone, Debug)]
@@ -50,185 +49,156 @@ pub(super) fn is_id(text: &str) -> bool {
         && !Path::new(text).exists()
 }
 
-/// The folder of the cache that holds model `id`, downloaded first if need be.
-pub(super) fn snapshot(id: &str, progress: &dyn Fn(&DownloadProgress)) -> Result<PathBuf, LoadError> {
-    let root = hf_hub::resolve_cache_dir().join(format!("models--{}", id.replace('/', "--")));
-    let cached = Snapshot::current(&root).filter(Snapshot::is_usable);
-    match cached {
-        Some(cached) if cached.knows(TOKENIZER_CONFIG) && cached.knows(GENERATION_CONFIG) => Ok(cached.dir),
-        // Other tools do not always record which files a repository lacks. Ask if that is possible.
-        Some(cached) => download(id, &root, progress).or(Ok(cached.dir)),
-        None => download(id, &root, progress),
+/// The folder of the cache that holds model `id`, downloaded first if need be, and what is in doubt about it.
+pub(super) fn snapshot(
+    id: &str,
+    revision: &str,
+    progress: &dyn Fn(&DownloadProgress),
+) -> Result<(PathBuf, Option<String>), LoadError> {
+    // It becomes a path in the cache.
+    if revision.split(['/', '\\']).any(|part| part.is_empty() || part.starts_with('.')) {
+        return Err(LoadError::unsupported(
+            "revision",
+            format_args!("`{revision}`"),
+            "a branch, a tag or a commit",
+        ));
     }
-}
-
-/// One commit of a repository in the cache.
-struct Snapshot {
-    dir: PathBuf,
-    /// Holds an empty file for each name that the commit is known to lack.
-    absent: PathBuf,
-}
-
-impl Snapshot {
-    fn new(root: &Path, commit: &str) -> Self {
-        Self { dir: root.join("snapshots").join(commit), absent: root.join(".no_exist").join(commit) }
-    }
-
-    fn current(root: &Path) -> Option<Self> {
-        Some(Self::new(root, std::fs::read_to_string(root.join("refs/main")).ok()?.trim()))
-    }
-
-    /// A file is linked into a snapshot only once it is whole.
-    fn has(&self, file: &str) -> bool {
-        self.dir.join(file).is_file()
+    let cache = Cache::of(id);
+    let connect = || Ok(Hub { id, cache: &cache, client: Client::new()?, progress });
+    let cached = cache.find(revision);
+    if !cached.is_usable() {
+        let failure =
+            |trouble: Trouble| LoadError::Download { id: id.to_owned(), cause: trouble.to_string() };
+        let hub = connect().map_err(failure)?;
+        let snapshot = hub.fetch_config(revision).map_err(failure)?;
+        let path = snapshot.dir.join(CONFIG);
+        Config::parse(&path, &files::read_text(&path)?)?;
+        // The weights come last, so that whole weights imply a finished download.
+        hub.fetch_optional(&snapshot).and_then(|()| hub.fetch_weights(&snapshot)).map_err(failure)?;
+        return Ok((snapshot.dir, None));
     }
 
-    fn knows(&self, file: &str) -> bool {
-        self.has(file) || self.absent.join(file).exists()
+    // Other tools fetch only what they need, and do not always record what a repository lacks.
+    if OPTIONAL.iter().all(|file| cached.knows(file)) {
+        return Ok((cached.dir, None));
     }
-
-    fn is_usable(&self) -> bool {
-        self.has(CONFIG)
-            && self.knows(TOKENIZER)
-            && files::weight_files(&self.dir).is_ok_and(|names| names.iter().all(|name| self.has(name)))
-    }
-
-    /// Not every mirror's 404 names the commit, and hf-hub records nothing then.
-    fn record_absent(&self, file: &str) {
-        // Without the record the next start asks again, which is only slower.
-        let _ =
-            std::fs::create_dir_all(&self.absent).and_then(|()| std::fs::write(self.absent.join(file), ""));
-    }
-}
-
-fn download(id: &str, root: &Path, progress: &dyn Fn(&DownloadProgress)) -> Result<PathBuf, LoadError> {
-    let offline = std::env::var("HF_HUB_OFFLINE").unwrap_or_default().to_ascii_lowercase();
-    if ["1", "true", "yes", "on"].contains(&offline.as_str()) {
-        return Err(failure(id, "HF_HUB_OFFLINE is set"));
-    }
-    let client = HFClient::builder().retry_max_attempts(3).build_sync();
-    let hub = Hub { id, client: client.map_err(|error| failure(id, explain(&error)))?, progress };
-
-    let path = hub.fetch(CONFIG, "main")?;
-    let path = path.ok_or_else(|| failure(id, "the hub has no such model, or it has no config.json"))?;
-    Config::parse(&path, &files::read_text(&path)?)?;
-    // The rest comes from the same commit, even if the branch moves meanwhile.
-    let commit = path.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy();
-    let snapshot = Snapshot::new(root, &commit);
-
-    // The weights come last, so that whole weights imply a finished download.
-    for file in [GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, TOKENIZER] {
-        if !snapshot.knows(file) && hub.fetch(file, &commit)?.is_none() {
-            snapshot.record_absent(file);
+    // To a mirror without this commit, every file would look absent. The config shows that it has the commit.
+    let completed =
+        connect().and_then(|hub| hub.fetch_config(&cached.commit).and_then(|_| hub.fetch_optional(&cached)));
+    let unknown = OPTIONAL.into_iter().filter(|file| !cached.knows(file)).collect::<Vec<_>>().join(", ");
+    match completed {
+        Ok(()) => Ok((cached.dir, None)),
+        Err(Trouble::NoAnswer(cause)) => {
+            let doubt = format!(
+                "the cached {id} lacks {unknown}, and the hub could not be asked ({cause}). If the model has such a \
+                 file, its prompts or defaults here differ from what its authors meant"
+            );
+            Ok((cached.dir, Some(doubt)))
+        }
+        Err(Trouble::Refused(cause)) => {
+            Err(LoadError::Incomplete { id: id.to_owned(), files: unknown, cause })
         }
     }
-    if hub.fetch(WEIGHTS, &commit)?.is_none() {
-        hub.fetch(WEIGHTS_INDEX, &commit)?.ok_or_else(|| failure(id, "it has no safetensors weights"))?;
-        for shard in files::weight_files(&snapshot.dir)? {
-            hub.fetch(&shard, &commit)?.ok_or_else(|| failure(id, format!("it has no shard {shard}")))?;
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Trouble {
+    /// The hub may not be asked, cannot be reached, or is failing.
+    #[error("{0}")]
+    NoAnswer(String),
+    /// Asking again later would not help.
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl Trouble {
+    fn with(self, file: &str) -> Self {
+        match self {
+            Self::NoAnswer(cause) => Self::NoAnswer(format!("{file}: {cause}")),
+            Self::Refused(cause) => Self::Refused(format!("{file}: {cause}")),
         }
     }
-    Ok(snapshot.dir)
 }
 
 struct Hub<'a> {
     id: &'a str,
-    client: HFClientSync,
+    cache: &'a Cache,
+    client: Client,
     progress: &'a dyn Fn(&DownloadProgress),
 }
 
-enum Event {
-    Size(u64),
-    Bytes(u64),
-    /// Another process is downloading the same file.
-    Waiting,
-    Done(Result<PathBuf, HFError>),
-}
-
 impl Hub<'_> {
-    /// Brings one file into the cache; `None` if the repository lacks it.
-    fn fetch(&self, file: &str, revision: &str) -> Result<Option<PathBuf>, LoadError> {
-        let fail = |cause: String| failure(self.id, format!("{file}: {cause}"));
-        let events = self.start(file, revision).map_err(|error| fail(error.to_string()))?;
-        let seconds = std::env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|text| text.parse().ok());
-        let seconds = seconds.unwrap_or(STALL_SECONDS);
-
-        let mut state = DownloadProgress { file: file.to_owned(), bytes: 0, total: 0 };
-        let path = loop {
-            match events.recv_timeout(Duration::from_secs(seconds)) {
-                Ok(Event::Size(total)) => state.total = total,
-                Ok(Event::Bytes(bytes)) => {
-                    state.bytes = state.bytes.max(bytes);
-                    (self.progress)(&state);
-                }
-                Ok(Event::Waiting) => {}
-                Ok(Event::Done(Ok(path))) => break path,
-                Ok(Event::Done(Err(HFError::EntryNotFound { .. }))) => return Ok(None),
-                Ok(Event::Done(Err(error))) => return Err(fail(explain(&error))),
-                Err(RecvTimeoutError::Timeout) => return Err(fail(format!("no answer for {seconds} s"))),
-                Err(RecvTimeoutError::Disconnected) => return Err(fail("the download panicked".into())),
-            }
-        };
-
-        // hf-hub stores whatever body it is sent, an error page or a short one included.
-        let size = path.metadata().map_err(|cause| LoadError::io(&path, cause))?.len();
-        if state.total != 0 && size != state.total {
-            let blob = path.canonicalize();
-            let _ = std::fs::remove_file(&path);
-            let _ = blob.and_then(std::fs::remove_file);
-            return Err(fail(format!("received {size} bytes of {}", state.total)));
-        }
-        Ok(Some(path))
-    }
-
-    /// Runs the download on a thread that the caller can give up on.
-    fn start(&self, file: &str, revision: &str) -> std::io::Result<mpsc::Receiver<Event>> {
-        let (owner, name) = hf_hub::split_id(self.id);
-        let repo = self.client.model(owner, name);
-        let (file, revision) = (file.to_owned(), revision.to_owned());
-        let (sender, events) = mpsc::channel();
-        std::thread::Builder::new().name("logitguard-download".into()).spawn(move || {
-            loop {
-                let request = repo.download_file().filename(&file).revision(&revision);
-                match request.progress(Progress::new(Relay(sender.clone()))).send() {
-                    Err(HFError::CacheLockTimeout { .. }) if sender.send(Event::Waiting).is_ok() => {}
-                    result => return drop(sender.send(Event::Done(result))),
-                }
-            }
+    /// The other files come from the commit that this returns, even if the branch moves meanwhile.
+    fn fetch_config(&self, revision: &str) -> Result<Snapshot, Trouble> {
+        let entry = self.client.look_up(self.id, revision, CONFIG).map_err(|trouble| trouble.with(CONFIG))?;
+        let entry = entry.ok_or_else(|| {
+            Trouble::Refused(format!(
+                "the hub has no such model at revision {revision}, or it has no {CONFIG}"
+            ))
         })?;
-        Ok(events)
+        let snapshot = self.cache.snapshot(&entry.commit);
+        self.store(&snapshot, CONFIG, &entry)?;
+        self.cache.record_ref(revision, &entry.commit)?;
+        Ok(snapshot)
     }
-}
 
-struct Relay(Sender<Event>);
-
-impl ProgressHandler for Relay {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let ProgressEvent::Download(event) = event else { return };
-        let event = match event {
-            DownloadEvent::Start { total_bytes, .. } => Some(Event::Size(*total_bytes)),
-            DownloadEvent::Progress { files } => files.last().map(|file| Event::Bytes(file.bytes_completed)),
-            DownloadEvent::AggregateProgress { bytes_completed, .. } => Some(Event::Bytes(*bytes_completed)),
-            DownloadEvent::Complete => None,
-        };
-        if let Some(event) = event {
-            // Nobody listens once the caller has given up.
-            let _ = self.0.send(event);
+    fn fetch_optional(&self, snapshot: &Snapshot) -> Result<(), Trouble> {
+        for file in OPTIONAL {
+            if !snapshot.knows(file) && !self.fetch(snapshot, file)? {
+                snapshot.record_absent(file);
+            }
         }
+        Ok(())
     }
-}
 
-fn failure(id: &str, cause: impl Into<String>) -> LoadError {
-    LoadError::Download { id: id.to_owned(), cause: cause.into() }
-}
-
-/// A refused connection or a failed look-up is named only at the end of an error's chain.
-fn explain(error: &HFError) -> String {
-    if matches!(error, HFError::AuthRequired { .. } | HFError::Forbidden { .. }) {
-        return format!("{error}; check the id, and set HF_TOKEN if the model is gated or private");
+    fn fetch_weights(&self, snapshot: &Snapshot) -> Result<(), Trouble> {
+        if self.fetch(snapshot, WEIGHTS)? {
+            return Ok(());
+        }
+        if !self.fetch(snapshot, WEIGHTS_INDEX)? {
+            return Err(Trouble::Refused("it has no safetensors weights".into()));
+        }
+        for shard in
+            files::weight_files(&snapshot.dir).map_err(|error| Trouble::Refused(error.to_string()))?
+        {
+            if !self.fetch(snapshot, &shard)? {
+                return Err(Trouble::Refused(format!("it has no shard {shard}")));
+            }
+        }
+        Ok(())
     }
-    match std::iter::successors(error.source(), |&cause| cause.source()).last() {
-        Some(root) => format!("{error}: {root}"),
-        None => error.to_string(),
+
+    /// Brings one file into the cache; false if the repository lacks it.
+    fn fetch(&self, snapshot: &Snapshot, file: &str) -> Result<bool, Trouble> {
+        if snapshot.has(file) {
+            return Ok(true);
+        }
+        let entry =
+            self.client.look_up(self.id, &snapshot.commit, file).map_err(|trouble| trouble.with(file))?;
+        entry.map_or(Ok(false), |entry| self.store(snapshot, file, &entry).map(|()| true))
+    }
+
+    fn store(&self, snapshot: &Snapshot, file: &str, entry: &Entry) -> Result<(), Trouble> {
+        if snapshot.has(file) {
+            return Ok(());
+        }
+        let stored = self.cache.store(snapshot, file, (&entry.tag, entry.size), |out| {
+            let mut state =
+                DownloadProgress { file: file.to_owned(), bytes: 0, total: entry.size.unwrap_or(0) };
+            let (mut body, mut buffer) = (self.client.open(entry)?, vec![0; 1 << 18]);
+            while let len @ 1.. = body.read(&mut buffer).map_err(|error| self.client.broken(error))? {
+                out.write_all(&buffer[..len])
+                    .map_err(|cause| Trouble::Refused(format!("cannot write it: {cause}")))?;
+                state.bytes += len as u64;
+                (self.progress)(&state);
+            }
+            match entry.size {
+                Some(size) if size != state.bytes => {
+                    Err(Trouble::NoAnswer(format!("received {} bytes of {size}", state.bytes)))
+                }
+                _ => Ok(()),
+            }
+        });
+        stored.map_err(|trouble| trouble.with(file))
     }
 }

@@ -9,14 +9,14 @@ mod paging;
 
 use std::io::Read;
 
-use candle_core::{D, DType, Device, Result, Tensor, bail};
+use candle_core::{D, DType, Device, Tensor};
 
 use attention::KvCache;
 use paging::Paging;
 
-use super::ops::{KvShape, Ops};
-use crate::base::{BoxError, Error, TokenId};
-use crate::logits::Logits;
+use super::ops::{KvShape, Ops, Result};
+use crate::base::{Error, TokenId};
+use crate::logits::{Dtype, Logits};
 use crate::running::model::{Batch, KvLayout};
 
 /// candle's CUDA kernels index a tensor with 32 bits, and would wrap in a larger one.
@@ -47,6 +47,7 @@ impl Portable {
 
 impl Ops for Portable {
     type Matrix = Tensor;
+    type Vector = Tensor;
     type Activation = Tensor;
     type Cache = KvCache;
     type Paging = Paging;
@@ -54,10 +55,6 @@ impl Ops for Portable {
     type Turn = Option<crate::cuda::Bound>;
     #[cfg(not(feature = "candle-0-11-cuda"))]
     type Turn = ();
-
-    fn device(&self) -> &Device {
-        &self.device
-    }
 
     /// On candle's default, per-thread stream, each binding follows the work of the one before.
     #[cfg(feature = "candle-0-11-cuda")]
@@ -75,18 +72,29 @@ impl Ops for Portable {
     fn read_matrix(
         &mut self,
         source: &mut dyn Read,
-        dtype: DType,
+        dtype: Dtype,
         outputs: usize,
         inputs: usize,
     ) -> Result<Tensor> {
         if outputs * inputs > MAX_ELEMENTS {
-            bail!("it has {} elements, and candle can index {MAX_ELEMENTS}", outputs * inputs);
+            return Err(
+                format!("it has {} elements, and candle can index {MAX_ELEMENTS}", outputs * inputs).into()
+            );
         }
-        let (mut bytes, len) = (Vec::new(), outputs * inputs * dtype.size_in_bytes());
-        bytes.try_reserve_exact(len).map_err(candle_core::Error::wrap)?;
+        let (mut bytes, len) = (Vec::new(), outputs * inputs * dtype.size());
+        bytes.try_reserve_exact(len)?;
         bytes.resize(len, 0);
         source.read_exact(&mut bytes)?;
-        Tensor::from_raw_buffer(&bytes, dtype, &[outputs, inputs], &self.device)
+        let dtype = match dtype {
+            Dtype::F32 => DType::F32,
+            Dtype::F16 => DType::F16,
+            Dtype::Bf16 => DType::BF16,
+        };
+        Ok(Tensor::from_raw_buffer(&bytes, dtype, &[outputs, inputs], &self.device)?)
+    }
+
+    fn vector(&self, values: Vec<f32>) -> Result<Tensor> {
+        Ok(Tensor::new(values, &self.device)?)
     }
 
     fn kv_bytes_per_token(&self, shape: KvShape) -> usize {
@@ -102,20 +110,20 @@ impl Ops for Portable {
     }
 
     fn paging(&self, batch: &Batch, shape: KvShape, layout: KvLayout) -> Result<Paging> {
-        Paging::new(batch, shape, layout, &self.device)
+        Ok(Paging::new(batch, shape, layout, &self.device)?)
     }
 
     fn embed(&mut self, ids: &[TokenId], table: &Tensor) -> Result<Tensor> {
-        table.index_select(&Tensor::new(ids, &self.device)?, 0)?.to_dtype(DType::F32)
+        Ok(table.index_select(&Tensor::new(ids, &self.device)?, 0)?.to_dtype(DType::F32)?)
     }
 
     fn select(&mut self, x: &Tensor, rows: &[u32]) -> Result<Tensor> {
-        x.index_select(&Tensor::new(rows, &self.device)?, 0)
+        Ok(x.index_select(&Tensor::new(rows, &self.device)?, 0)?)
     }
 
     /// The next pass frees a CUDA tensor in the order of its stream, and so after the sampler has read
     /// it. No one else holds the tensor, so it needs no lock.
-    fn lend(&mut self, logits: Tensor) -> std::result::Result<Logits<'_>, BoxError> {
+    fn lend(&mut self, logits: Tensor) -> Result<Logits<'_>> {
         #[cfg(feature = "candle-0-11-cuda")]
         if logits.device().is_cuda() {
             return Ok(
@@ -129,7 +137,7 @@ impl Ops for Portable {
     fn linear(&mut self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
         let product = x.to_dtype(weight.dtype())?.matmul(&weight.t()?)?.to_dtype(DType::F32)?;
         match bias {
-            Some(bias) => product.broadcast_add(bias),
+            Some(bias) => Ok(product.broadcast_add(bias)?),
             None => Ok(product),
         }
     }
@@ -139,11 +147,11 @@ impl Ops for Portable {
         let mean = runs.sqr()?.mean_keepdim(1)?;
         // An overflowed sum would scale the row to zeros, and the logits would look sound.
         let root = ((&mean + f64::from(eps))?.sqrt()? + nan_unless_finite(&mean)?)?;
-        runs.broadcast_div(&root)?.broadcast_mul(weight)?.reshape(x.shape())
+        Ok(runs.broadcast_div(&root)?.broadcast_mul(weight)?.reshape(x.shape())?)
     }
 
-    fn rope(&mut self, x: &Tensor, angles: &Tensor) -> Result<Tensor> {
-        let (tokens, head_dim) = angles.dims2()?;
+    fn rope(&mut self, x: &Tensor, angles: &Tensor, head_dim: usize) -> Result<Tensor> {
+        let tokens = x.dim(0)?;
         let halves = |rows: &Tensor| {
             let (heads, half) = (rows.reshape((tokens, (), head_dim))?, head_dim / 2);
             Result::Ok((heads.narrow(2, 0, half)?, heads.narrow(2, half, half)?))
@@ -151,15 +159,15 @@ impl Ops for Portable {
         let ((a, b), (cos, sin)) = (halves(x)?, halves(angles)?);
         let first = (a.broadcast_mul(&cos)? - b.broadcast_mul(&sin)?)?;
         let second = (b.broadcast_mul(&cos)? + a.broadcast_mul(&sin)?)?;
-        Tensor::cat(&[first, second], D::Minus1)?.reshape(x.shape())
+        Ok(Tensor::cat(&[first, second], D::Minus1)?.reshape(x.shape())?)
     }
 
     fn swiglu(&mut self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
-        gate.silu()? * up
+        Ok(gate.silu()?.mul(up)?)
     }
 
     fn add(&mut self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-        a + b
+        Ok(a.add(b)?)
     }
 
     fn paged_attention(
@@ -170,11 +178,11 @@ impl Ops for Portable {
         paging: &Paging,
     ) -> Result<Tensor> {
         cache.write(layer, key, value, paging)?;
-        cache.attend(layer, query, paging)
+        Ok(cache.attend(layer, query, paging)?)
     }
 }
 
 /// Zero for each finite element, and NaN for the others.
-fn nan_unless_finite(x: &Tensor) -> Result<Tensor> {
+fn nan_unless_finite(x: &Tensor) -> candle_core::Result<Tensor> {
     x.sub(x)
 }
