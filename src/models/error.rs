@@ -23,8 +23,7 @@ pub enum LoadError {
         /// What went wrong.
         cause: String,
     },
-    /// Another tool has cached the model without files that can change its prompts, and the hub refuses to say
-    /// whether it has them.
+    /// Another tool has cached the model without files that can change its prompts, and the hub withholds them.
     #[error(
         "the cached {id} lacks {files}, which can change its prompts: {cause}. HF_HUB_OFFLINE=1 uses it as it is"
     )]

@@ -25,6 +25,8 @@ enum Fault {
     #[default]
     None,
     Cut,
+    /// As `Cut`, but the rest can be asked for.
+    Interrupted,
     ErrorPage,
     /// A whole answer with other contents than were announced.
     Short,
@@ -76,7 +78,7 @@ impl Hub {
             .args(["--exact", "hub::child_opens_the_model", "--ignored", "--nocapture"])
             .envs([
                 ("HF_ENDPOINT", &*self.endpoint),
-                ("NO_PROXY", "127.0.0.1"),
+                ("no_proxy", "127.0.0.1"),
                 ("LOGITGUARD_TEST_ID", "o/tiny"),
             ])
             .env("HF_HOME", self.home.path())
@@ -121,7 +123,10 @@ fn answer(mut stream: TcpStream, repo: &Tiny, state: &Mutex<State>) {
         _ if head.starts_with("HEAD") => body.clear(),
         _ if file != LAST_SHARD => {}
         Fault::None => {}
-        Fault::Cut => body.truncate(length / 2),
+        Fault::Interrupted if head.contains(&format!("range: bytes={}-", length / 2)) => {
+            (status, length, body) = (206, length - length / 2, body.split_off(length / 2));
+        }
+        Fault::Cut | Fault::Interrupted => body.truncate(length / 2),
         Fault::ErrorPage => (status, length, body) = (403, 2, b"no".to_vec()),
         Fault::Short => (length, body) = (2, b"no".to_vec()),
         Fault::Silence => return state.held.push(stream),
@@ -237,8 +242,9 @@ fn a_cache_that_cannot_be_completed_is_never_used_in_silence() {
     let lacks = "the cached o/tiny lacks chat_template.jinja";
     for (file, status, verdict) in [
         (TEMPLATE, 403, "refused"),
-        (TEMPLATE, 401, "refused"),
-        ("config.json", 404, "refused"),
+        ("config.json", 403, "refused"),
+        ("config.json", 401, "warning"),
+        ("config.json", 404, "warning"),
         (TEMPLATE, 503, "warning"),
     ] {
         hub.state.lock().refusal = Some((file, status));
@@ -321,9 +327,32 @@ fn a_revision_has_its_own_snapshot() {
 #[test]
 fn redirects_are_followed_and_the_token_stays_with_the_hub() {
     let (hub, storage) = (Hub::new(Tiny::new("llama3")), Hub::new(Tiny::new("llama3")));
-    hub.state.lock().storage = Some(storage.endpoint.replace("127.0.0.1", "localhost"));
-    assert_says(hub.open(&[("HF_TOKEN", "made-up"), ("NO_PROXY", "127.0.0.1,localhost")]), "loaded");
+    hub.state.lock().storage = Some(storage.endpoint.clone());
+    assert_says(hub.open(&[("HF_TOKEN", "made-up")]), "loaded");
     assert!(hub.cached("blobs/..%2Fconfig.json").is_file());
     let requests = storage.take_requests();
     assert!(!requests.is_empty() && requests.iter().all(|head| !head.contains("made-up")));
+}
+
+#[test]
+fn an_interrupted_download_is_resumed() {
+    let hub = Hub::new(Tiny::new("llama3").sharded());
+    hub.state.lock().fault = Fault::Interrupted;
+    assert_says(hub.open(&[]), "loaded");
+    assert_eq!(hub.take_requests().iter().filter(|head| head.contains("range:")).count(), 1);
+}
+
+#[test]
+fn the_proxy_is_that_of_the_scheme() {
+    let closed = format!("http://{}", TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap());
+    let unset =
+        ["http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY", "no_proxy", "NO_PROXY"].map(|name| (name, ""));
+    for (settings, expected) in [
+        (&[("HTTP_PROXY", &*closed)][..], "Connection refused"),
+        (&[("all_proxy", &closed)], "Connection refused"),
+        (&[("https_proxy", &closed)], "loaded"),
+        (&[("http_proxy", &closed), ("NO_PROXY", "a.example, 127.0.0.1")], "loaded"),
+    ] {
+        assert_says(Hub::new(Tiny::new("llama3")).open(&[&unset, settings].concat()), expected);
+    }
 }

@@ -195,6 +195,11 @@ impl<M: Model> Engine<M> {
             let expected = format_args!("none, unless the sampler's max_rows is at least {rows}");
             return Err(Error::invalid("prompt_logprobs", "a request for them", expected));
         }
+        if request.prompt_only() {
+            // One token is drawn, since that is how a sequence ends, and the stream hides it.
+            request.params = SamplingParams::greedy().with_max_tokens(1).with_seed(request.params.seed());
+            (request.grammar, request.processor) = (None, None);
+        }
         if let Some(vocabulary) = &config.vocabulary {
             request.params = vocabulary.resolve_breakers(request.params, sampling.vocab_size())?;
         }
@@ -208,12 +213,6 @@ impl<M: Model> Engine<M> {
         if !(1..kv_tokens).contains(&prompt_len) {
             let expected = format_args!("at least 1, and fewer than the {kv_tokens} that the KV cache holds");
             return Err(Error::invalid("prompt", format_args!("{prompt_len} tokens"), expected));
-        }
-        if request.prompt_only() {
-            // One token is drawn, since that is how a sequence ends, and the stream hides it.
-            let params = request.params;
-            request.params = SamplingParams::greedy().with_max_tokens(1).with_seed(params.seed());
-            (request.grammar, request.processor) = (None, None);
         }
         let mut stream = Stream::new(&request, config.vocabulary.as_ref(), sampling)?;
         let mut grammars = Vec::new();

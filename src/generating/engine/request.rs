@@ -63,7 +63,8 @@ impl Request {
         /// Whether the text begins with the prompt. No stop rule sees it as output. Default: no.
         echo, with_echo: bool;
         /// Whether each sequence ends with the prompt, as [`Finish::Length`](crate::Finish::Length) with no token. That
-        /// scores a text, with `prompt_logprobs`. The prompt must still leave room for one token. Default: no.
+        /// scores a text, with `prompt_logprobs`. The prompt must still leave room for one token, and the sampling
+        /// parameters are ignored. Default: no.
         prompt_only, with_prompt_only: bool;
         /// Whether the text keeps the stop string, stop word or stop token that ended it. Default: no.
         include_stop_str_in_output, with_include_stop_str_in_output: bool;

@@ -6,10 +6,9 @@ use std::io::{self, Read};
 use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use ureq::config::RedirectAuthHeaders;
 use ureq::http::{HeaderValue, Request, Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body};
+use ureq::{Agent, Body, Proxy};
 
 use super::{Trouble, settings};
 
@@ -46,53 +45,59 @@ impl Client {
             // Company networks add their own certificates to the system's.
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .http_status_as_error(false)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            // `send` must see each address, to choose its proxy and whether it gets the token.
+            .max_redirects(0)
+            .accept_encoding("identity")
             .timeout_connect(Some(timeout))
             .timeout_per_read(Some(timeout));
         Ok(Self { agent: config.build().new_agent(), endpoint: settings::endpoint(), authorization, timeout })
     }
 
-    /// `None` if the hub has no such repository, revision or file.
+    /// `None` if the hub has no such file. A mirror may say the same of a repository or a revision that it lacks.
     pub fn look_up(&self, id: &str, revision: &str, file: &str) -> Result<Option<Entry>, Trouble> {
         let file = file.split('/').map(escape).collect::<Vec<_>>().join("/");
-        let mut url = format!("{}/{id}/resolve/{}/{file}", self.endpoint, escape(revision));
-        for _ in 0..MAX_REDIRECTS {
-            let response = self.send("HEAD", &url, 0)?;
-            let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
-            let name = |value: &str| Some(escape(value)).filter(|name| name.contains(|c| c != '.'));
-            let moved = response.status().is_redirection();
-            // A large file redirects to a storage host, which knows nothing of commits.
-            let described = !moved || header("x-linked-etag").is_some() && header("x-linked-size").is_some();
-            match header("location") {
-                _ if response.status() == StatusCode::NOT_FOUND => return Ok(None),
-                Some(path) if !described && path.starts_with('/') => {
-                    url = url.splitn(4, '/').take(3).collect::<Vec<_>>().join("/") + path;
+        let url = format!("{}/{id}/resolve/{}/{file}", self.endpoint, escape(revision));
+        // A large file redirects to a storage host, which knows nothing of commits.
+        let is_described = |response: &Response<Body>| {
+            header(response, "x-linked-size").is_some()
+                || header(response, "x-repo-commit").is_some()
+                    && header(response, "location").is_some_and(|to| !to.starts_with('/'))
+        };
+        let (url, response) = self.follow("HEAD", url, 0, is_described)?;
+        let header = |name| header(&response, name);
+        if response.status() == StatusCode::NOT_FOUND {
+            return match header("x-error-code") {
+                None | Some("EntryNotFound") => Ok(None),
+                Some(code) => {
+                    Err(Trouble::NoAnswer(format!("the hub answered {code} at revision {revision}")))
                 }
-                Some(other) if !described && header("x-repo-commit").is_none() => url = other.to_owned(),
-                _ => {
-                    let tag = header("x-linked-etag").or(header("etag"));
-                    let tag = tag.and_then(|tag| name(tag.trim_start_matches("W/").trim_matches('"')));
-                    let (commit, tag) = header("x-repo-commit").and_then(name).zip(tag).ok_or_else(|| {
-                        Trouble::NoAnswer("the answer lacks a commit or an ETag, so it is not a hub's".into())
-                    })?;
-                    let size = header("x-linked-size").or(header("content-length").filter(|_| !moved));
-                    return Ok(Some(Entry {
-                        url,
-                        commit,
-                        tag,
-                        size: size.and_then(|size| size.parse().ok()),
-                    }));
-                }
-            }
+            };
         }
-        Err(Trouble::NoAnswer("too many redirects".into()))
+        let name = |value: &str| Some(escape(value)).filter(|name| name.contains(|c| c != '.'));
+        let tag = header("x-linked-etag").or(header("etag"));
+        let tag = tag.and_then(|tag| name(tag.trim_start_matches("W/").trim_matches('"')));
+        let Some((commit, tag)) = header("x-repo-commit").and_then(name).zip(tag) else {
+            return Err(Trouble::NoAnswer(
+                "the answer lacks a commit or an ETag, so it is not a hub's".into(),
+            ));
+        };
+        let is_commit = revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit());
+        if is_commit && !commit.eq_ignore_ascii_case(revision) {
+            return Err(Trouble::NoAnswer(format!("the hub answered with commit {commit}, not {revision}")));
+        }
+        let size =
+            header("x-linked-size").or(header("content-length").filter(|_| response.status().is_success()));
+        Ok(Some(Entry { url, commit, tag, size: size.and_then(|size| size.parse().ok()) }))
     }
 
-    pub fn open(&self, entry: &Entry) -> Result<impl Read + use<>, Trouble> {
-        let response = self.send("GET", &entry.url, MAX_REDIRECTS)?;
-        match response.status() {
-            StatusCode::OK => Ok(response.into_body().into_reader()),
-            status => Err(Trouble::Refused(format!("the hub answered {status}"))),
+    /// The file's bytes, but for the first `skipped`.
+    pub fn open(&self, entry: &Entry, skipped: u64) -> Result<impl Read + use<>, Trouble> {
+        let (_, response) = self.follow("GET", entry.url.clone(), skipped, |_| false)?;
+        match (response.status(), skipped) {
+            (StatusCode::OK, 0) | (StatusCode::PARTIAL_CONTENT, 1..) => {
+                Ok(response.into_body().into_reader())
+            }
+            (status, _) => Err(Trouble::Refused(format!("the hub answered {status}"))),
         }
     }
 
@@ -101,30 +106,57 @@ impl Client {
         self.failed(error.into())
     }
 
+    /// Follows redirects, up to one that `suffices`. Returns the last address with its answer.
+    fn follow(
+        &self,
+        method: &str,
+        mut url: String,
+        skipped: u64,
+        suffices: impl Fn(&Response<Body>) -> bool,
+    ) -> Result<(String, Response<Body>), Trouble> {
+        for _ in 0..MAX_REDIRECTS {
+            let response = self.send(method, &url, skipped)?;
+            url = match header(&response, "location") {
+                Some(_) if !response.status().is_redirection() || suffices(&response) => {
+                    return Ok((url, response));
+                }
+                Some(path) if path.starts_with('/') => origin(&url) + path,
+                Some(other) => other.to_owned(),
+                None => return Ok((url, response)),
+            };
+        }
+        Err(Trouble::NoAnswer("too many redirects".into()))
+    }
+
     /// Gives a success, a redirect or a 404, and tries again after what may soon pass.
-    fn send(&self, method: &str, url: &str, redirects: u32) -> Result<Response<Body>, Trouble> {
+    fn send(&self, method: &str, url: &str, skipped: u64) -> Result<Response<Body>, Trouble> {
         // The token goes to the hub alone.
-        let is_hub = url.split('/').take(3).eq(self.endpoint.split('/').take(3));
+        let is_hub = origin(url) == origin(&self.endpoint);
         let mut attempt = 1;
         loop {
             let mut request = Request::builder().method(method).uri(url);
             if let Some(value) = self.authorization.as_ref().filter(|_| is_hub) {
                 request = request.header("authorization", value);
             }
+            if skipped > 0 {
+                request = request.header("range", format!("bytes={skipped}-"));
+            }
             let request =
-                request.body(()).map_err(|error| Trouble::Refused(format!("HF_ENDPOINT: {error}")))?;
-            let request = self.agent.configure_request(request).max_redirects(redirects).build();
-            let trouble = match self.agent.run(request) {
-                Ok(response) => match (response.status(), response.status().as_u16()) {
-                    (_, ..=399 | 404) => return Ok(response),
-                    (status, 408 | 429 | 500..) => Trouble::NoAnswer(format!("the hub answered {status}")),
-                    (status, 401 | 403) => {
-                        return Err(Trouble::Refused(format!(
-                            "the hub answered {status}; check the id, and set HF_TOKEN if the model is gated or private"
-                        )));
+                request.body(()).map_err(|error| Trouble::NoAnswer(format!("bad address: {error}")))?;
+            let proxy = settings::proxy(request.uri()).map(|proxy| Proxy::new(&proxy)).transpose();
+            let proxy = proxy.map_err(|error| self.failed(error))?;
+            let trouble = match self.agent.run(self.agent.configure_request(request).proxy(proxy).build()) {
+                Ok(response) => {
+                    let answer = format!("the hub answered {}", response.status());
+                    let advice = "check the id, and set HF_TOKEN if the model is gated or private";
+                    match response.status().as_u16() {
+                        ..=399 | 404 => return Ok(response),
+                        408 | 429 | 500.. => Trouble::NoAnswer(answer),
+                        401 => return Err(Trouble::NoAnswer(format!("{answer}; {advice}"))),
+                        403 => return Err(Trouble::Refused(format!("{answer}; {advice}"))),
+                        _ => return Err(Trouble::Refused(answer)),
                     }
-                    (status, _) => return Err(Trouble::Refused(format!("the hub answered {status}"))),
-                },
+                }
                 Err(error @ ureq::Error::Timeout(_)) => return Err(self.failed(error)),
                 Err(error) => self.failed(error),
             };
@@ -142,6 +174,15 @@ impl Client {
             error => error.to_string(),
         })
     }
+}
+
+fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// The scheme, the host and the port.
+fn origin(url: &str) -> String {
+    url.split('/').take(3).collect::<Vec<_>>().join("/")
 }
 
 fn escape(text: &str) -> String {

@@ -103,10 +103,10 @@ pub(super) fn snapshot(
 
 #[derive(Debug, thiserror::Error)]
 enum Trouble {
-    /// The hub may not be asked, cannot be reached, or is failing.
+    /// The hub may not be asked, cannot be reached, is failing, wants a token or does not know the model.
     #[error("{0}")]
     NoAnswer(String),
-    /// Asking again later would not help.
+    /// The hub withholds a file, or it cannot be stored.
     #[error("{0}")]
     Refused(String),
 }
@@ -132,7 +132,7 @@ impl Hub<'_> {
     fn fetch_config(&self, revision: &str) -> Result<Snapshot, Trouble> {
         let entry = self.client.look_up(self.id, revision, CONFIG).map_err(|trouble| trouble.with(CONFIG))?;
         let entry = entry.ok_or_else(|| {
-            Trouble::Refused(format!(
+            Trouble::NoAnswer(format!(
                 "the hub has no such model at revision {revision}, or it has no {CONFIG}"
             ))
         })?;
@@ -182,23 +182,37 @@ impl Hub<'_> {
         if snapshot.has(file) {
             return Ok(());
         }
-        let stored = self.cache.store(snapshot, file, (&entry.tag, entry.size), |out| {
-            let mut state =
-                DownloadProgress { file: file.to_owned(), bytes: 0, total: entry.size.unwrap_or(0) };
-            let (mut body, mut buffer) = (self.client.open(entry)?, vec![0; 1 << 18]);
-            while let len @ 1.. = body.read(&mut buffer).map_err(|error| self.client.broken(error))? {
-                out.write_all(&buffer[..len])
-                    .map_err(|cause| Trouble::Refused(format!("cannot write it: {cause}")))?;
-                state.bytes += len as u64;
-                (self.progress)(&state);
-            }
-            match entry.size {
-                Some(size) if size != state.bytes => {
-                    Err(Trouble::NoAnswer(format!("received {} bytes of {size}", state.bytes)))
+        let stored =
+            self.cache.store(snapshot, file, (&entry.tag, entry.size), |out| self.copy(file, entry, out));
+        // The file is known to exist, so nothing may go on without it.
+        stored.map_err(|trouble| Trouble::Refused(format!("{file}: {trouble}")))
+    }
+
+    fn copy(&self, file: &str, entry: &Entry, out: &mut impl Write) -> Result<(), Trouble> {
+        let mut state = DownloadProgress { file: file.to_owned(), bytes: 0, total: entry.size.unwrap_or(0) };
+        let (mut body, mut opened_at, mut buffer) = (self.client.open(entry, 0)?, 0, vec![0; 1 << 18]);
+        loop {
+            match body.read(&mut buffer) {
+                Ok(0) => break,
+                Ok(len) => {
+                    let written = out.write_all(&buffer[..len]);
+                    written.map_err(|cause| Trouble::Refused(format!("cannot write it: {cause}")))?;
+                    state.bytes += len as u64;
+                    (self.progress)(&state);
                 }
-                _ => Ok(()),
+                // A broken connection is resumed, for as long as each one brings something.
+                Err(error) if state.bytes > opened_at => {
+                    opened_at = state.bytes;
+                    body = self.client.open(entry, opened_at).map_err(|_| self.client.broken(error))?;
+                }
+                Err(error) => return Err(self.client.broken(error)),
             }
-        });
-        stored.map_err(|trouble| trouble.with(file))
+        }
+        match entry.size {
+            Some(size) if size != state.bytes => {
+                Err(Trouble::Refused(format!("received {} bytes of {size}", state.bytes)))
+            }
+            _ => Ok(()),
+        }
     }
 }

@@ -4,6 +4,8 @@ use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use ureq::http::Uri;
+
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT_SECONDS: u32 = 60;
 
@@ -46,6 +48,18 @@ pub(super) fn timeout() -> Result<Duration, String> {
         }
     };
     Ok(Duration::from_secs(seconds.into()))
+}
+
+/// The proxy for one address. ureq's own choice ignores the scheme, and does not match subdomains in `NO_PROXY`.
+pub(super) fn proxy(to: &Uri) -> Option<String> {
+    let either_case = |name: &str| text(name).or_else(|| text(&name.to_ascii_uppercase()));
+    let host = format!(".{}", to.host()?);
+    let exempts =
+        |name: &str| name == "*" || host.ends_with(&format!(".{}", name.trim_start_matches(['*', '.'])));
+    if either_case("no_proxy").is_some_and(|names| names.split(',').map(str::trim).any(exempts)) {
+        return None;
+    }
+    either_case(&format!("{}_proxy", to.scheme_str()?)).or_else(|| either_case("all_proxy"))
 }
 
 fn home() -> PathBuf {

@@ -104,8 +104,9 @@ impl Sampler {
     /// Samples one row and waits for it. The outcome has the bits that a slot with the same history would give.
     ///
     /// It needs no free slot and leaves none behind. In all else it is a step: on a device it replaces
-    /// `device_tokens`. The whole history is read only for penalties, and ids are checked only as far as they are
-    /// read. A request that has no room left gets no token, and ends with [`Finish::Length`](crate::Finish).
+    /// `device_tokens`. The whole history is read only for penalties, thinking and `keep_faulted_rows`; DRY and
+    /// n-grams read as far as they reach. Ids are checked only as far as they are read.
+    /// A request that has no room left gets no token, and ends with [`Finish::Length`](crate::Finish).
     ///
     /// # Errors
     /// As [`admit`](Self::admit), [`submit`](Self::submit) and [`wait`](Self::wait); [`Error::Usage`] while

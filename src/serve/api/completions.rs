@@ -37,6 +37,8 @@ pub(super) fn parse(mut fields: Fields, server: &Server, sizes: &Sizes, streamed
     let prompt_only = echo && sampling.params.max_tokens() == Some(0) && sampling.params.min_tokens() == 0;
     if prompt_only {
         sampling.params = sampling.params.with_max_tokens(1);
+        // The engine ignores them, but a bad value is refused as in any other request.
+        sampling.params.validate(&sizes.config)?;
     }
     let names = ("cmpl-", "text_completion");
     let envelope = Envelope::parse(&mut fields, server, names, &sampling, streamed)?;
