@@ -28,22 +28,6 @@ run_wheel() {
     PYTHONPATH=$prefix${PYTHONPATH:+:$PYTHONPATH} "$prefix/bin/$3" "${@:4}"
 }
 
-# use_program PROGRAM PACKAGE: if the program is not on PATH, installs its conda-forge package and puts that on PATH.
-use_program() {
-    local prefix=$LOGITGUARD_TOOLS/$2
-    if command -v "$1" >/dev/null; then
-        return
-    elif [[ ! -x $prefix/bin/$1 ]]; then
-        if ! command -v micromamba >/dev/null; then
-            echo "install $1, or micromamba to fetch it with" >&2
-            return 1
-        fi
-        micromamba create --quiet --yes --no-rc --root-prefix "$LOGITGUARD_TOOLS/mamba" --prefix "$prefix" \
-            --channel conda-forge "$2" >&2 || return
-    fi
-    export PATH=$prefix/bin:$PATH
-}
-
 # install_sdks: installs what tests/sdk imports, and prints its folder.
 install_sdks() {
     install_wheel openai 3.76.1 anthropic 2.25.0 pytest 9.2.0

@@ -82,6 +82,19 @@ fn each_way_of_a_sharded_row_gives_the_cpus_bits_on_a_small_grid() {
 }
 
 #[test]
+fn a_shard_of_two_windows_is_masked_in_both_on_a_small_grid() {
+    const WIDE: usize = 4128 * 64 + 500;
+    let Some(device) = Device::open() else { return };
+    let (config, last) = (SamplerConfig::new(WIDE).with_max_slots(1).with_max_rows(1), WIDE as u32 - 2);
+    let mut row = vec![0.0f32; WIDE];
+    (row[4], row[WIDE - 2], row[WIDE - 1]) = (3.0, 1.0, 2.0);
+    let mut sampler = Sampler::cuda_sharded(config, &device.stream, 0..WIDE, Alone).unwrap();
+    let slot = sampler.admit(&SamplingParams::greedy().with_allowed_token_ids([5, last]), &[]).unwrap();
+    let ticket = sampler.submit(Logits::new(&row, WIDE).unwrap(), &[slot]).unwrap();
+    assert_eq!(sampler.wait(ticket).unwrap().next().unwrap().tokens(), Ok(&[last][..]));
+}
+
+#[test]
 fn a_graph_serves_every_step_of_its_plan_without_a_wait_and_no_other_step() {
     let Some(device) = Device::open() else { return };
     let (mut cpu, rows) = (Sampler::cpu(config()).unwrap(), real_rows(0, 2, WIDTH));

@@ -1,4 +1,4 @@
-"""Scores one task with lm-evaluation-harness, through the server and through transformers. See scripts/check-harness."""
+"""For scripts/check-harness: scores one task through the server and through transformers."""
 
 import os
 import sys
@@ -16,7 +16,11 @@ QUESTIONS = {
     "What is two plus three?": ["5", "23", "seven, or a little more"],
     "Which animal barks?": ["A dog", "A goldfish", "Ein Kätzchen"],
     "How do you write Japan in Japanese?": ["日本", "Nihon 🙂", "\n\n"],
-    "Water boils at 100 degrees. " * 40 + "At what temperature does it boil?": ["100 degrees", "0", "It never does"],
+    "Water boils at 100 degrees. " * 40 + "At what temperature does it boil?": [
+        "100 degrees",
+        "0",
+        "It never does",
+    ],
 }
 
 
@@ -37,7 +41,9 @@ def scores(backend: str, **arguments: Any) -> list[tuple[float, bool]]:
         "doc_to_target": 0,
         "metric_list": [{"metric": "acc"}],
     }
-    result = lm_eval.simple_evaluate(backend, arguments, tasks=[task], batch_size=4, device="cpu", bootstrap_iters=0)
+    result = lm_eval.simple_evaluate(
+        backend, arguments, tasks=[task], batch_size=4, device="cpu", bootstrap_iters=0
+    )
     return [tuple(score) for sample in result["samples"]["questions"] for score in sample["filtered_resps"]]
 
 

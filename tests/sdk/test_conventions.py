@@ -98,7 +98,9 @@ def test_anthropic_lists_the_model(clients: Clients) -> None:
     assert model.created_at.year > 2000
 
 
-@pytest.mark.parametrize("extra", [{}, {"verify": True}, {"logit_bias": {"2": 100}}, {"return_entropy": True}])
+@pytest.mark.parametrize(
+    "extra", [{}, {"verify": True}, {"logit_bias": {"2": 100}}, {"return_entropy": True}]
+)
 @pytest.mark.parametrize("prompt", ["<s>", "<s>hello é"])
 def test_echo_with_no_tokens_scores_the_prompt_alone(clients: Clients, prompt: str, extra: Any) -> None:
     def ask(max_tokens: int, **more: Any) -> Any:
@@ -115,7 +117,9 @@ def test_echo_with_no_tokens_scores_the_prompt_alone(clients: Clients, prompt: s
 
 
 def test_echo_with_no_tokens_streams_the_prompt(clients: Clients) -> None:
-    chunks = clients.openai.completions.create(model=MODEL_NAME, prompt="hi", echo=True, max_tokens=0, stream=True)
+    chunks = clients.openai.completions.create(
+        model=MODEL_NAME, prompt="hi", echo=True, max_tokens=0, stream=True
+    )
     assert [(chunk.choices[0].text, chunk.choices[0].finish_reason) for chunk in chunks] == [("hi", "length")]
 
 
@@ -131,7 +135,16 @@ def test_metrics_pass_promtool(model: str) -> None:
         clients.text("chat")
         assert server.get("/nowhere")[0] == 404
         text = server.get("/metrics")[1]
-    for kind in ("nan_rows_total", "request_seconds", "health", "ready", "topk_faults", "http_failures_total"):
+    for kind in (
+        "nan_rows_total",
+        "request_seconds",
+        "health",
+        "ready",
+        "topk_faults",
+        "http_failures_total",
+    ):
         assert f"# HELP logitguard_{kind} " in text
-    checked = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True, text=True, check=False)
+    checked = subprocess.run(
+        ["promtool", "check", "metrics"], input=text, capture_output=True, text=True, check=False
+    )
     assert (checked.returncode, checked.stderr) == (0, "")

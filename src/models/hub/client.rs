@@ -41,7 +41,7 @@ impl Client {
         let authorization = authorization
             .map_err(|_| Trouble::Refused("the token holds a character that a header cannot".into()))?;
         let config = Agent::config_builder()
-            .user_agent(concat!("logitguard/", env!("CARGO_PKG_VERSION")))
+            .user_agent("logitguard")
             // Company networks add their own certificates to the system's.
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .http_status_as_error(false)
