@@ -5,6 +5,8 @@ use minijinja::value::{ValueKind, from_args};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
 const PERCENT: &str = "python_percent";
+/// Operands within operands, each of which is read once more.
+const MAX_NESTING: usize = 16;
 
 pub(super) fn add_to(environment: &mut Environment<'_>) {
     environment.set_unknown_method_callback(method);
@@ -12,10 +14,16 @@ pub(super) fn add_to(environment: &mut Environment<'_>) {
     environment.add_test("sequence", |value: &Value| {
         matches!(value.kind(), ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map)
     });
-    environment.add_filter(PERCENT, |text: &str, values: Value| {
+    environment.add_filter(PERCENT, |state: &State, left: Value, values: Value| {
+        let Some(text) = left.as_str() else {
+            return state
+                .env()
+                .compile_expression("left % values")?
+                .eval(minijinja::context! { left, values });
+        };
         let values =
             if values.kind() == ValueKind::Seq { values.try_iter()?.collect() } else { vec![values] };
-        format(FormatStyle::Printf, text, &values)
+        format(FormatStyle::Printf, text, &values).map(Value::from)
     });
 }
 
@@ -67,34 +75,46 @@ fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Resul
     })
 }
 
-/// Turns `'literal' % operand` into a call of a filter, since minijinja's `%` takes only numbers.
+/// Turns `left % operand` into a call of a filter, since minijinja's `%` takes only numbers.
+///
+/// A filter binds more tightly than `%`. Where that would change the meaning, as in `a * b % c`, the `%` stays.
 pub(super) fn with_percent_formatting(mut rest: &str) -> String {
-    let (mut done, mut tag_end) = (String::new(), None);
+    let (mut done, mut tag_end, mut in_product) = (String::new(), None, false);
+    // For each operand that is open, the length of what follows it.
+    let mut open = Vec::new();
     while !rest.is_empty() {
         let mut len = rest.ceil_char_boundary(1);
         match tag_end {
-            None if rest.starts_with("{{") => tag_end = Some("}}"),
+            None if rest.starts_with("{{") => (tag_end, len) = (Some("}}"), 2),
             None if rest.starts_with("{#") => len = rest.find("#}").unwrap_or(rest.len()),
             None if rest.starts_with("{%") => {
-                match rest[2..].trim_start_matches(['-', '+', ' ']).starts_with("raw") {
+                match rest[2..].trim_start_matches(['-', '+']).trim_start().starts_with("raw") {
                     true => len = rest.find("endraw").unwrap_or(rest.len()),
-                    false => tag_end = Some("%}"),
+                    false => (tag_end, len) = (Some("%}"), 2),
                 }
             }
-            Some(end) if rest.starts_with(end) => tag_end = None,
-            Some(_) if rest.starts_with(['"', '\'']) => {
-                len = term_len(rest);
-                let after = rest[len..].trim_start().strip_prefix('%').filter(|it| !it.starts_with('}'));
-                if let Some(after) = after.map(str::trim_start) {
-                    let operand = operand_len(after);
-                    done.extend([&rest[..len], "|", PERCENT, "(", &after[..operand], ")"]);
-                    (rest, len) = (&after[operand..], 0);
+            Some(end) if rest.starts_with(end) => (tag_end, in_product) = (None, false),
+            Some(_) if rest.starts_with(['"', '\'']) => len = term_len(rest),
+            Some(_) if rest.starts_with(['*', '/']) => in_product = true,
+            Some(_) if rest.starts_with('%') => {
+                let after = rest[1..].trim_start();
+                let next = &after[if open.len() < MAX_NESTING { operand_len(after) } else { 0 }..];
+                // What follows a string is a format, whatever came before.
+                in_product &= !done.trim_end().ends_with(['"', '\'']);
+                in_product |= ["**", "is "].iter().any(|tighter| next.trim_start().starts_with(tighter));
+                if !in_product && next.len() < after.len() {
+                    done.extend(["|", PERCENT, "("]);
+                    open.push(next.len());
+                    (rest, len) = (after, 0);
                 }
             }
             _ => {}
         }
         done += &rest[..len];
         rest = &rest[len..];
+        while open.pop_if(|&mut left| left >= rest.len()).is_some() {
+            done.push(')');
+        }
     }
     done
 }

@@ -186,6 +186,14 @@ fn tests_methods_and_formatting_are_those_of_python() {
             "a): 007%!USER.1-0.2",
         ),
         (
+            "{% set f = '<%s>' %}{{ f % 'a' }}{{ (f ~ '%d') % ('b', 2) }}{{ '[%s]' % (f % 1) }}{{ {'k': f}.k % 2 }} 5% off",
+            "<a><b>2[<1>]<2> 5% off",
+        ),
+        (
+            "{% for m in messages %}{{ loop.index0 % 2 == 0 and 'e' or 'o' }}{% endfor %},{{ -7 % 3 }},{{ 2 * 3 % 4 }},{{ 7 % 4 * 2 }},{{ 9 % 2 ** 2 }},{{ 17 % 7 % 2 }},{{ 1 + 5%3 }},{{ 7.5 % 2 }},{{ messages|length % 2 }}",
+            "eo,2,2,6,1,1,3,1.5,0",
+        ),
+        (
             "{% set x = '%d' % 3 %}{% if x == '3' %}'5' % {{ 7 % 4 }}{% endif %}{# it's #}{% raw %}{{ 'a' % b }}{% endraw %}{{ \"'a' % b\" }}",
             "'5' % 3{{ 'a' % b }}'a' % b",
         ),
