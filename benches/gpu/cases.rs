@@ -2,8 +2,8 @@
 //! steps under the same names.
 
 use logitguard::{
-    DegenerateTokens, DrawMethod, LogprobsMode, RepetitionDetection, SamplerConfig, SamplingParams, StopWord,
-    TokenId,
+    DegenerateTokens, DrawMethod, LogprobsMode, NanPolicy, RepetitionDetection, SamplerConfig,
+    SamplingParams, StopWord, TokenId,
 };
 
 use crate::common::Rng;
@@ -63,7 +63,8 @@ pub fn other_steps(vocab_size: usize) -> Vec<Case> {
         case("k50_p0.9_dry", k50().with_dry_multiplier(0.8).with_dry_penalty_last_n(-1)),
         heavy_stops(vocab_size),
         Case {
-            config: SamplerConfig::new(vocab_size).with_row_checks(true),
+            // The recorded rows come round again, so a request may meet a stale one.
+            config: SamplerConfig::new(vocab_size).with_row_checks(true).with_nan_policy(NanPolicy::Observe),
             ..case("greedy_row_checks", SamplingParams::greedy())
         },
     ]
