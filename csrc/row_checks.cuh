@@ -68,8 +68,8 @@ OUT_OF_LINE bool is_all(const Row<kDtype> row, float level) {
 }
 
 // Counts the undeclared zeros from `id` on, in steps of 1 or -1, until they end or are `enough`.
-template <uint32_t kDtype>
-DEVICE uint32_t count_zeros(const Row<kDtype>& row, const Declared& declared, uint32_t id, int32_t step,
+template <class Values>
+DEVICE uint32_t count_zeros(const Values& row, const Declared& declared, uint32_t id, int32_t step,
                             uint32_t enough) {
   uint32_t count = 0, others = 0;
 #pragma unroll 1

@@ -91,9 +91,7 @@ uint32_t logitguard_shard_row_size(void) { return sizeof(ShardRow); }
 
 int logitguard_shard_init(void) {
   uint32_t unused = 0;
-  return for_dtypes([&](auto dtype) {
-    return load_kernel<ShardBlock<dtype>>(shard_step<dtype>, kStepThreads, 1, &unused);
-  });
+  return load_kernel<ShardBlock>(shard_step, kStepThreads, 1, &unused);
 }
 
 int logitguard_shard_stages(const logitguard_shard_args* args, const logitguard_workspace* workspace,
@@ -102,7 +100,5 @@ int logitguard_shard_stages(const logitguard_shard_args* args, const logitguard_
   const ShardJob job = {*args,
                         {args->sample, *workspace, static_cast<RowState*>(args->sample.scratch), nullptr,
                          nullptr, unsplit, unsplit}};
-  return with_dtype(args->own.dtype, [&](auto dtype) {
-    return launch<ShardBlock<dtype>>(shard_step<dtype>, args->own.rows, kStepThreads, stream, job);
-  });
+  return launch<ShardBlock>(shard_step, args->own.rows, kStepThreads, stream, job);
 }

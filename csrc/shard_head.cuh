@@ -23,8 +23,8 @@ DEVICE uint32_t probes_before(uint32_t id, uint32_t vocabulary) {
 }
 
 // Writes all of this rank's head but its keys. On the way it passes each value to `take(place, value)`.
-template <uint32_t kDtype, class Take>
-DEVICE void write_head(Partials& partials, const Shard<kDtype>& shard, bool checks, Take take) {
+template <class Take>
+DEVICE void write_head(Partials& partials, const Shard& shard, bool checks, Take take) {
   const uint32_t width = shard.width(), vocabulary = shard.vocabulary();
   uint32_t nans = 0, has_inf = 0, top = kLevelOfMinusInf, least = UINT32_MAX;
 #pragma unroll 8
@@ -75,8 +75,7 @@ struct Ranks {
 };
 
 // Merges the heads into the row's verdict, raw maximum and witness, less its logit. Returns who is to blame.
-template <uint32_t kDtype>
-DEVICE Ranks read_heads(const Shard<kDtype>& shard, bool checks, ShardRow& row) {
+DEVICE Ranks read_heads(const Shard& shard, bool checks, ShardRow& row) {
   const uint32_t vocabulary = shard.vocabulary(), needed = divide_up(vocabulary, kDeadParts);
   Ranks all, corrupt, dead, in_run;
   uint32_t top = kLevelOfMinusInf, least = UINT32_MAX, run = 0;

@@ -33,15 +33,35 @@ struct ShardJob {
   DEVICE ShardRow* rows() const { return static_cast<ShardRow*>(args.rows); }
 };
 
+// A row of any type, read a value at a time. One kernel then serves all types, and builds in a third of the
+// time.
+struct AnyRow {
+  const char* data;
+  uint32_t dtype, count;
+
+  DEVICE AnyRow(const logitguard_matrix& matrix, uint32_t index)
+      : data(static_cast<const char*>(matrix.data) +
+             index * matrix.stride * (matrix.dtype == LOGITGUARD_F32 ? 4 : 2)),
+        dtype(matrix.dtype),
+        count(matrix.width) {}
+
+  DEVICE uint32_t length() const { return count; }
+  DEVICE float at_id(uint32_t id) const {
+    const uint32_t bits = dtype == LOGITGUARD_F32 ? __ldg(reinterpret_cast<const uint32_t*>(data) + id)
+                                                  : __ldg(reinterpret_cast<const uint16_t*>(data) + id);
+    return dtype == LOGITGUARD_F16 ? Chunk<LOGITGUARD_F16>::widen(bits)
+                                   : __uint_as_float(bits << (dtype == LOGITGUARD_F32 ? 0 : 16));
+  }
+};
+
 // One row of the step, as this rank sees it.
-template <uint32_t kDtype>
 struct Shard {
   const logitguard_shard_args& args;
   uint32_t index;
   logitguard_route route;
   // The id of its first value.
   uint32_t first;
-  Row<kDtype> raw;
+  AnyRow raw;
 
   DEVICE Shard(const logitguard_shard_args& args, uint32_t index)
       : args(args),
@@ -49,7 +69,7 @@ struct Shard {
         route(args.gathers_all ? logitguard_route{index, 0}
                                : reinterpret_cast<const logitguard_route*>(args.step + 1)[index]),
         first(args.starts[args.rank]),
-        raw(args.own, index, args.own.width) {}
+        raw(args.own, index) {}
 
   DEVICE uint32_t width() const { return args.own.width; }
   DEVICE uint32_t vocabulary() const { return args.sample.matrix.width; }

@@ -15,22 +15,21 @@ DEVICE uint32_t id_of(Key key) { return key_tie_breaker(key) ^ kIdMask; }
 DEVICE Key key_of(uint32_t id, float value) { return make_key(level_of(value), id ^ kIdMask); }
 
 // Keys by their place in a list. Those below kLeastFinite stand for no token.
-template <uint32_t kDtype>
 struct Keys {
   uint32_t count;
   // A part of a row: `adjusted`, or else `raw`.
   uint32_t first;
-  Row<kDtype> raw;
+  AnyRow raw;
   const float* adjusted;
   // Or so many keys of each rank's message, which lie so many words apart.
   const uint64_t* words;
   uint32_t each;
   uint64_t apart;
 
-  DEVICE static Keys of(const Shard<kDtype>& shard, bool is_raw) {
+  DEVICE static Keys of(const Shard& shard, bool is_raw) {
     return {shard.width(), shard.first, shard.raw, is_raw ? nullptr : shard.adjusted(), nullptr, 0, 0};
   }
-  DEVICE static Keys of(const Shard<kDtype>& shard, Exchange exchange, uint32_t word, uint32_t each) {
+  DEVICE static Keys of(const Shard& shard, Exchange exchange, uint32_t word, uint32_t each) {
     return {shard.args.ranks * each,   0, shard.raw, nullptr, shard.received(exchange, 0) + word, each,
             shard.args.words[exchange]};
   }
@@ -54,7 +53,7 @@ struct Keys {
 };
 
 // Puts the best k of `keys` from `low` up in order at the head of the list, and returns how many there are.
-template <class Block, class Keys>
+template <class Block>
 OUT_OF_LINE uint32_t list_best(Block& block, const Keys keys, uint32_t k, Key low) {
   Key own = kNoKey;
   keys.from(low, [&](Key key) { own = key > own ? key : own; });
@@ -82,14 +81,14 @@ OUT_OF_LINE uint32_t list_best(Block& block, const Keys keys, uint32_t k, Key lo
 }
 
 // Writes the best k of `keys` to `out`, padded with kNoKey.
-template <class Block, class Keys>
+template <class Block>
 DEVICE void send_best(Block& block, const Keys& keys, uint32_t k, uint64_t* out) {
   const uint32_t count = list_best(block, keys, k, kLeastFinite);
   if (threadIdx.x < k) out[threadIdx.x] = threadIdx.x < count ? block.list[threadIdx.x] : kNoKey;
 }
 
 // The winner of the Gumbel draw among `keys` from `low` up, or kNoKey.
-template <class Block, class Keys>
+template <class Block>
 OUT_OF_LINE Key race_among(Block& block, const Keys keys, Key low) {
   const Request& request = block.view.request;
   const Noise noise(draw_word(request));
@@ -109,7 +108,7 @@ OUT_OF_LINE Key race_among(Block& block, const Keys keys, Key low) {
 }
 
 // The first of `keys` from `low` up at which their running weight exceeds `point`, or kNoKey.
-template <class Block, class Keys>
+template <class Block>
 DEVICE Key walk_among(Block& block, const Keys& keys, const Softmax& softmax, Key low, uint64_t point) {
   const uint32_t each = divide_up(keys.count, kStepThreads), end = min(keys.count, (threadIdx.x + 1) * each);
   const auto weight = [&](uint32_t i) { return keys[i] >= low ? softmax.weight(key_value(keys[i])) : 0; };
@@ -124,11 +123,10 @@ DEVICE Key walk_among(Block& block, const Keys& keys, const Softmax& softmax, Ke
 }
 
 // The stages of a row that is read, and is not gathered. Each reads the last exchange, and writes the next.
-template <uint32_t kDtype, class Block>
+template <class Block>
 struct Stages {
-  using Part = Keys<kDtype>;
   Block& block;
-  const Shard<kDtype>& shard;
+  const Shard& shard;
   const Request& request;
   ShardRow& row;
   // How many of the best tokens its logprobs list, or kNone.
@@ -179,8 +177,8 @@ struct Stages {
 
   DEVICE void write_keys() const {
     uint64_t* out = shard.sent(kHeads) + shard.args.head_words - kShardKeys;
-    if (!is_raced()) return send_best(block, Part::of(shard, false), max(request.filter.top_k, 1u), out);
-    const Key winner = race_among(block, Part::of(shard, false), kLeastFinite);
+    if (!is_raced()) return send_best(block, Keys::of(shard, false), max(request.filter.top_k, 1u), out);
+    const Key winner = race_among(block, Keys::of(shard, false), kLeastFinite);
     if (threadIdx.x == 0) *out = winner;
   }
 
@@ -190,7 +188,7 @@ struct Stages {
     row.token = row.given == kNone ? kNoKey : key_of(row.given, 0.0f);
     if (!row.is_drawn || row.given != kNone) return;
     const uint32_t k = max(request.filter.top_k, 1u);
-    const Part keys = Part::of(shard, kHeads, shard.args.head_words - kShardKeys, k);
+    const Keys keys = Keys::of(shard, kHeads, shard.args.head_words - kShardKeys, k);
     const uint32_t listed = list_best(block, keys, k, kLeastFinite);
     row.is_drawn = listed > 0;
     if (!row.is_drawn) return;
@@ -206,7 +204,7 @@ struct Stages {
   DEVICE void write_sums() const {
     const auto send = [&](uint32_t word, bool is_raw, Key low, auto worth) {
       uint64_t sum = 0;
-      Part::of(shard, is_raw).from(low, [&](Key key) { sum += worth(key_value(key)); });
+      Keys::of(shard, is_raw).from(low, [&](Key key) { sum += worth(key_value(key)); });
       sum = block_sum(block.partials, sum);
       if (threadIdx.x == 0) shard.sent(kSums)[word] = sum;
     };
@@ -228,21 +226,21 @@ struct Stages {
       // It wraps around if the point lies with an earlier rank.
       const uint64_t point = draw_point(request, row.total) - shard.sum(kSums, 0, rank);
       if (request.filter.draw != LOGITGUARD_DRAW_CUMULATIVE)
-        pick = race_among(block, Part::of(shard, false), row.cut);
+        pick = race_among(block, Keys::of(shard, false), row.cut);
       else if (point < shard.received(kSums, rank)[0])
-        pick = walk_among(block, Part::of(shard, false), softmax(), row.cut, point);
+        pick = walk_among(block, Keys::of(shard, false), softmax(), row.cut, point);
     }
     if (threadIdx.x != 0 || shard.args.words[kPicks] == 0) return;
     shard.sent(kPicks)[0] = pick;
-    shard.sent(kPicks)[1] = Part::of(shard, true).of_id(id_of(pick));
+    shard.sent(kPicks)[1] = Keys::of(shard, true).of_id(id_of(pick));
   }
 
   DEVICE void write_description() const {
-    if (is_weighed()) row.token = race_among(block, Part::of(shard, kPicks, 0, 1), kLeastFinite);
+    if (is_weighed()) row.token = race_among(block, Keys::of(shard, kPicks, 0, 1), kLeastFinite);
     if (row.is_drawn && shard.args.words[kPicks] != 0)
       row.witness.logit = key_value(shard.received(kPicks, shard.owner(id_of(row.token)))[1]);
     if (!has_logprobs() || (!request.raw_logprobs && row.given != kNone)) return;
-    const Part part = Part::of(shard, request.raw_logprobs);
+    const Keys part = Keys::of(shard, request.raw_logprobs);
     uint64_t* out = shard.sent(kDescriptions);
     uint32_t before = 0;
     part.from(described() > kLeastFinite ? described() : kLeastFinite, [&](Key) { before++; });
@@ -268,7 +266,7 @@ struct Stages {
       const Key key = shard.received(kDescriptions, shard.owner(one.token))[1 + pairs() + i];
       asked[one.place] = key >= cut ? scaled.logprob(key_value(key), total) : absent();
     }
-    const uint32_t listed = list_best(block, Part::of(shard, kDescriptions, 1, pairs()), pairs(), cut);
+    const uint32_t listed = list_best(block, Keys::of(shard, kDescriptions, 1, pairs()), pairs(), cut);
     write_pairs(block, scaled, total, listed, reinterpret_cast<uint32_t*>(result + 1));
     if (threadIdx.x != 0) return;
     result->logprob = scaled.logprob(key_value(described()), total), result->top_count = listed;

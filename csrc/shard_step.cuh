@@ -13,8 +13,8 @@
 
 namespace logitguard {
 
-template <uint32_t kDtype>
-using ShardBlock = Selection<SampledView<kDtype>, kStepThreads>;
+// The view gives only the request and its rules, and no values, so its type does not matter.
+using ShardBlock = Selection<SampledView<LOGITGUARD_F32>, kStepThreads>;
 
 // Adds to the step's digest what only the device knows of a row: its position, its draft, its mask and its
 // edits.
@@ -53,8 +53,7 @@ DEVICE void copy_values(void* to, const void* from, uint32_t count, uint32_t dty
 
 // Sends this rank's part of a gathered row, and of any processed one. If they `have_come`, it puts all parts
 // together.
-template <uint32_t kDtype>
-OUT_OF_LINE void move_parts(const Shard<kDtype>& shard, bool with_processed, bool have_come) {
+DEVICE void move_parts(const Shard& shard, bool with_processed, bool have_come) {
   const logitguard_shard_args& args = shard.args;
   uint64_t at = uint64_t(args.own.rows) * kSumWords +
                 uint64_t(shard.route.gathered) * (args.part_words[0] + args.part_words[1]);
@@ -105,9 +104,8 @@ DEVICE bool ranks_agree(const logitguard_shard_args& args) {
   return agree;
 }
 
-template <uint32_t kDtype>
-DEVICE void finish_row(ShardBlock<kDtype>& block, const ShardJob& job,
-                       const Stages<kDtype, ShardBlock<kDtype>>& stages, const Plan& plan) {
+DEVICE void finish_row(ShardBlock& block, const ShardJob& job, const Stages<ShardBlock>& stages,
+                       const Plan& plan) {
   const ShardRow& row = stages.row;
   const uint32_t words = plan.scored == kNone ? block.view.request.output_words : 2 * stages.top;
   if (row.work != Work::kUnread) {
@@ -131,9 +129,8 @@ DEVICE void finish_row(ShardBlock<kDtype>& block, const ShardJob& job,
          [&](uint32_t index, uint32_t, bool) { return job.rows()[index].witness; });
 }
 
-template <uint32_t kDtype>
-__global__ void __launch_bounds__(kStepThreads, 1) shard_step(const __grid_constant__ ShardJob job) {
-  ShardBlock<kDtype>& block = shared_memory<ShardBlock<kDtype>>();
+static __global__ void __launch_bounds__(kStepThreads, 1) shard_step(const __grid_constant__ ShardJob job) {
+  ShardBlock& block = shared_memory<ShardBlock>();
   const logitguard_shard_args& args = job.args;
   const logitguard_step& step = *args.sample.step;
   const uint32_t index = blockIdx.x, from = args.first_stage;
@@ -151,7 +148,7 @@ __global__ void __launch_bounds__(kStepThreads, 1) shard_step(const __grid_const
   if (index == 0 && !runs(kExchanges)) prepare_exchange(args, args.last_stage, goes_on);
   if (!goes_on) return;
   const Plan plan = job.whole.plan(index);
-  const Shard<kDtype> shard(args, index);
+  const Shard shard(args, index);
   ShardRow row = {};
   bool is_altered = false;
   if (from == kHeads) {
@@ -171,7 +168,7 @@ __global__ void __launch_bounds__(kStepThreads, 1) shard_step(const __grid_const
   }
 
   Request& request = block.view.request;
-  block.view.load(step, plan, Request::fetch(plan), job.whole.template row<kDtype>(index), nullptr,
+  block.view.load(step, plan, Request::fetch(plan), job.whole.row<LOGITGUARD_F32>(index), nullptr,
                   is_altered);
   __syncthreads();
   const bool is_read = row.work != Work::kUnread, is_sampled = is_read && !row.is_gathered;
@@ -184,8 +181,8 @@ __global__ void __launch_bounds__(kStepThreads, 1) shard_step(const __grid_const
     if (threadIdx.x == 0) request.filter = thinking_of(request).filter;
     __syncthreads();
   }
-  const Stages<kDtype, ShardBlock<kDtype>> stages = {
-      block, shard, request, row, plan.scored == kNone ? request.logprobs : step.scored_top};
+  const Stages<ShardBlock> stages = {block, shard, request, row,
+                                     plan.scored == kNone ? request.logprobs : step.scored_top};
   const bool checks = step.probes == LOGITGUARD_ROW_CHECKS && shard.vocabulary() >= kProbes;
   const bool with_processed = args.part_words[1] != 0 && !SampleJob::is_plain(plan);
 
