@@ -53,9 +53,10 @@ fn stored_matches_go_on_past_the_room_that_admission_gave_them() {
     let params = list_kept(dry().with_temperature(1.0).with_dry_base(1.0001), 3);
     let pair = twins.admit(&params, &[]);
     // Token 0 always wins, and the others' logprobs show its penalty.
-    let rows = [60.0f32, 0.0, 0.0].repeat(250);
-    for _ in 0..34 {
-        assert_eq!(twins.step(&rows, &[pair; 250], &[0; 249])[0].tokens.len(), 250);
+    // A row costs its drafts times its history, so only the steps around the room's end, at 8,192, are long.
+    for span in std::iter::repeat_n(40, 200).chain([250; 2]) {
+        let rows = [60.0f32, 0.0, 0.0].repeat(span);
+        assert_eq!(twins.step(&rows, &vec![pair; span], &vec![0; span - 1])[0].tokens.len(), span);
     }
     twins.release(pair);
 }
