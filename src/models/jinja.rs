@@ -79,7 +79,7 @@ fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Resul
 ///
 /// A filter binds more tightly than `%`. Where that would change the meaning, as in `a * b % c`, the `%` stays.
 pub(super) fn with_percent_formatting(mut rest: &str) -> String {
-    let (mut done, mut tag_end, mut in_product) = (String::new(), None, false);
+    let (mut done, mut tag_end, mut in_product, mut braces) = (String::new(), None, false, 0);
     // For each operand that is open, the length of what follows it.
     let mut open = Vec::new();
     while !rest.is_empty() {
@@ -93,16 +93,19 @@ pub(super) fn with_percent_formatting(mut rest: &str) -> String {
                     false => (tag_end, len) = (Some("%}"), 2),
                 }
             }
+            Some(_) if rest.starts_with('{') => braces += 1,
+            Some(_) if rest.starts_with('}') && braces > 0 => braces -= 1,
             Some(end) if rest.starts_with(end) => (tag_end, in_product) = (None, false),
             Some(_) if rest.starts_with(['"', '\'']) => len = term_len(rest),
             Some(_) if rest.starts_with(['*', '/']) => in_product = true,
             Some(_) if rest.starts_with('%') => {
                 let after = rest[1..].trim_start();
                 let next = &after[if open.len() < MAX_NESTING { operand_len(after) } else { 0 }..];
-                // What follows a string is a format, whatever came before.
-                in_product &= !done.trim_end().ends_with(['"', '\'']);
-                in_product |= ["**", "is "].iter().any(|tighter| next.trim_start().starts_with(tighter));
-                if !in_product && next.len() < after.len() {
+                let word = next.trim_start().split(|it: char| !it.is_alphanumeric()).next();
+                let binds_tighter = word == Some("is") || next.trim_start().starts_with("**");
+                let is_literal = done.trim_end().ends_with(['"', '\'']);
+                in_product |= binds_tighter;
+                if (is_literal || !in_product) && !binds_tighter && next.len() < after.len() {
                     done.extend(["|", PERCENT, "("]);
                     open.push(next.len());
                     (rest, len) = (after, 0);
@@ -141,14 +144,24 @@ fn term_len(code: &str) -> usize {
 
 /// The length of a value with its attributes, indices, calls and filters, which all bind more tightly than `%`.
 fn operand_len(code: &str) -> usize {
-    let mut rest = code.strip_prefix('-').unwrap_or(code);
+    let is_word = |it: char| it.is_alphanumeric() || it == '_';
+    let mut rest = code.trim_start_matches(|it: char| it == '-' || it.is_whitespace());
     loop {
-        rest = match rest.trim_start().strip_prefix('|') {
-            Some(filter) => filter.trim_start(),
-            None if rest.starts_with(|it: char| it.is_alphanumeric() || "_.([{\"'".contains(it)) => {
-                &rest[term_len(rest)..]
-            }
-            None => return code.len() - rest.len(),
+        let is_number = rest.starts_with(|it: char| it.is_ascii_digit());
+        let after_word = rest.trim_start_matches(|it| is_word(it) || is_number && it == '.');
+        let has_exponent = is_number && rest[..rest.len() - after_word.len()].ends_with(['e', 'E']);
+        rest = match after_word.strip_prefix(['-', '+']).filter(|_| has_exponent) {
+            Some(exponent) => exponent.trim_start_matches(is_word),
+            None => after_word,
         };
+        while let next = rest.trim_start()
+            && next.starts_with(['(', '[', '{', '"', '\''])
+        {
+            rest = &next[term_len(next)..];
+        }
+        match rest.trim_start().strip_prefix(['.', '|']) {
+            Some(next) => rest = next.trim_start(),
+            None => return code.len() - rest.len(),
+        }
     }
 }
