@@ -152,3 +152,14 @@ fn a_model_that_cannot_run_is_bad_input_and_no_mismatch() {
     let run = recorded.check(&[]).exited(2);
     assert!(run.stdout.is_empty() && run.stderr.contains("tokenizer.json"), "{}", run.stderr);
 }
+
+#[test]
+fn a_revision_reaches_the_loader_from_the_flag_and_from_the_file() {
+    let recorded = Recorded::new();
+    let stderr = recorded.record(&["--revision", "v1"]).exited(2).stderr;
+    assert!(stderr.contains("unsupported revision: got v1"), "{stderr}");
+    // A malformed one, which is refused before any request.
+    fs::write(&recorded.file, recorded.text().replace(&recorded.model, "o/tiny@../v2")).unwrap();
+    let stderr = recorded.check(&[]).exited(2).stderr;
+    assert!(stderr.contains("unsupported revision: got `../v2`"), "{stderr}");
+}
