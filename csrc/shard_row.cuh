@@ -33,8 +33,7 @@ struct ShardJob {
   DEVICE ShardRow* rows() const { return static_cast<ShardRow*>(args.rows); }
 };
 
-// A row of any type, read a value at a time. One kernel then serves all types, and builds in a third of the
-// time.
+// A row of any type, read a value at a time. One kernel then serves all types, and is compiled once.
 struct AnyRow {
   const char* data;
   uint32_t dtype, count;

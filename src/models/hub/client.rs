@@ -1,6 +1,6 @@
 //! The two requests that a download needs: what a file is, and its bytes.
 //!
-//! The hf-hub crate makes them too, but would add some ninety crates to the build.
+//! The hf-hub crate makes them too, but would add dozens of crates to the build.
 
 use std::io::{self, Read};
 use std::time::Duration;
